@@ -17,9 +17,10 @@ import httpx
 import trustme
 
 from tests.benchmarks.load import drive
+from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.redis_server import RedisServer
-from tests.support.waiting import accepts, free_port, until
+from tests.support.waiting import accepts, until
 
 POLICY = """
 holds: {wait: 0s}

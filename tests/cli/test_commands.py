@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from checkvalve.home import Home
+from tests.support.ports import free_port
 from tests.support.proxy import ANY_PORTS, Proxy, checkvalve
-from tests.support.waiting import accepts, free_port
+from tests.support.waiting import accepts
 
 PACK = ["--pack", "stripe", "--upstream", "stripe=http://127.0.0.1:9"]
 

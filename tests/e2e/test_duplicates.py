@@ -2,12 +2,11 @@ import gzip
 import time
 import uuid
 
-import httpx
 import pytest
 from aiohttp import web
 
-from tests.support.proxy import call_id, message, verdict
-from tests.support.stores import events
+from tests.support.proxy import call_id, hang_up, message, verdict
+from tests.support.stores import events, wait_for_calls
 from tests.support.waiting import until
 
 POLICY = """
@@ -36,10 +35,7 @@ def new_key():
 def hang_up_on(api, agent, path, **request):
     """The upstream commits, and answers only when the agent has gone."""
     gate = api.gate_next()
-    with pytest.raises(httpx.ReadTimeout):
-        agent.post(path, timeout=0.3, **request)
-    gate.wait_until_reached()
-    time.sleep(0.2)
+    hang_up(agent, gate, path, **request)
     gate.open()
 
 
@@ -62,11 +58,11 @@ def test_unheard_reply_stays_a_duplicate_across_other_writes(api, agent, proxy):
 
 
 @pytest.mark.parametrize("path", ["/things", "/docs/1/publish"])
-def test_fifty_equal_posts_at_once(api, agent, pool, path):
+def test_fifty_equal_posts_at_once(api, agent, proxy, pool, path):
     gate = api.gate_next()
     calls = [pool.submit(agent.post, path, json={"n": 1}, headers=new_key()) for _ in range(50)]
     gate.wait_until_reached()
-    time.sleep(0.3)
+    wait_for_calls(proxy, agent.run, 50)
     gate.open()
     replies = [call.result() for call in calls]
     assert len(api.effects) == 1
@@ -82,7 +78,7 @@ def test_two_credentials_with_one_key_and_body_do_not_meet(api, proxy, door):
     assert [(verdict(r), r.json()["effect"]) for r in replies] == [("allowed", 1), ("allowed", 2)]
 
 
-def test_used_key_with_a_new_body_is_a_mismatch_also_in_flight(api, agent, pool):
+def test_used_key_with_a_new_body_is_a_mismatch_also_in_flight(api, agent, proxy, pool):
     key, gate = new_key(), api.gate_next()
     first = pool.submit(agent.post, "/things", json={"n": 1}, headers=key)
     gate.wait_until_reached()
@@ -242,12 +238,11 @@ def test_dedupe_false_sends_each_call_that_is_meant(api, agent, pool):
     assert sorted(reply.json()["effect"] for reply in replies) == list(range(1, 11))
 
 
-def test_dedupe_false_still_knows_the_retry_of_a_call_in_flight(api, agent, pool):
+def test_dedupe_false_still_knows_the_retry_of_a_call_in_flight(api, agent, proxy, pool):
     gate = api.gate_next()
-    with pytest.raises(httpx.ReadTimeout):
-        agent.post("/tick", json={}, timeout=0.3)
+    hang_up(agent, gate, "/tick", json={})
     retry = pool.submit(agent.post, "/tick", json={})
-    time.sleep(0.5)
+    wait_for_calls(proxy, agent.run, 2)
     gate.open()
     assert (verdict(retry.result()), len(api.effects)) == ("replayed", 1)
 

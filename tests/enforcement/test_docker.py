@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.ports import free_port
 from tests.support.proxy import clean_environment
 from tests.support.redis_server import RedisServer
-from tests.support.waiting import free_port, until
+from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 HOME = "/var/lib/checkvalve"

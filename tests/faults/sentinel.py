@@ -6,8 +6,9 @@ import subprocess
 import redis
 
 from tests.faults.fleet import PATIENCE
+from tests.support.ports import free_port
 from tests.support.redis_server import RedisServer
-from tests.support.waiting import accepts, free_port, until
+from tests.support.waiting import accepts, until
 
 SERVICE = "checkvalve"
 DURABLE = ("--appendfsync", "always")

@@ -25,10 +25,11 @@ from tests.faults.fleet import (
     same_agent,
 )
 from tests.faults.sentinel import Watched
+from tests.support.ports import free_port
 from tests.support.proxy import call_id, verdict
 from tests.support.redis_server import RedisServer
 from tests.support.stores import events
-from tests.support.waiting import free_port, until
+from tests.support.waiting import until
 
 POLICY = """
 holds: {wait: 10m}

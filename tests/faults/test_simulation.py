@@ -22,6 +22,8 @@ from tests.faults.simulation.faults import AIMS, BY_ROLLBACK, name_of, with_extr
 from tests.faults.simulation.promises import STALE, TWICE, UNRECORDED
 from tests.faults.simulation.world import run_schedule
 
+pytestmark = pytest.mark.timeout(400)  # a fixture plays all its schedules within one test
+
 # The first lap aims at each point in turn; the second has the themes.
 SEEDS = {"sqlite": range(len(AIMS)), "redis": range(len(AIMS), len(AIMS) + 40)}
 # Their policies have limits, a workflow or `release: retry`.

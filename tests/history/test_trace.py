@@ -128,7 +128,7 @@ def test_a_refusal_shows_its_rule_what_changed_and_what_it_repeats(proxy, api, a
 
     text = sheet(proxy, call_id(refund(agent, name, 990)))
     assert "blocked. It was not sent. Only 987 is left." in text
-    assert re.search(r"shop.refund#1  block: args.amount > vars.left \(\S+\s?\S+yaml:\d+\)", text)
+    assert re.search(r"shop.refund#1  block: args.amount > vars.left \(\S+yaml:\d+\)", text)
     assert "it saw args.amount=990 vars.left=987" in text
     assert f"changed by its own write {first}: refunded=13" in text
 

@@ -4,12 +4,12 @@ import asyncio
 import json
 import time
 
-import httpx
 import pytest
 from aiohttp import web
 
 from checkvalve.wire.protocols.sse import EventReader
-from tests.support.proxy import Proxy, call_id, verdict
+from tests.support.proxy import Proxy, call_id, hang_up, verdict
+from tests.support.stores import wait_for_calls
 from tests.support.upstream import Gate
 from tests.support.waiting import until
 
@@ -154,7 +154,9 @@ def test_a_stream_that_breaks_ends_with_an_answer_under_the_callers_id(api, agen
 
 
 @pytest.mark.parametrize("headers", [{}, MODERN])
-def test_a_client_that_lost_its_stream_and_asks_again_gets_the_reply(api, agent, pool, headers):
+def test_a_client_that_lost_its_stream_and_asks_again_gets_the_reply(
+    api, agent, proxy, pool, headers
+):
     gate = Gate()
 
     async def slowly(request, response):
@@ -165,9 +167,9 @@ def test_a_client_that_lost_its_stream_and_asks_again_gets_the_reply(api, agent,
         await asyncio.sleep(60)  # a server need not close the stream
 
     stream(api, slowly)
-    with pytest.raises(httpx.ReadTimeout):
-        agent.post("/mcp", json=call("note", 1), headers=headers, timeout=0.3)
+    hang_up(agent, gate, "/mcp", json=call("note", 1), headers=headers)
     retry = pool.submit(agent.post, "/mcp", json=call("note", 2), headers=headers)
+    wait_for_calls(proxy, agent.run, 2)
     time.sleep(2.5 if headers else 0)  # longer than a hang-up takes to count as cancelling
     gate.open()
     assert (retry.result().json()["id"], retry.result().json()["result"]["n"]) == (2, 1)

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import pinned
 from tests.support.proxy import Proxy, call_id, verdict
 from tests.support.redis_server import RedisServer
 from tests.support.upstream import Api
 
 STORED = Path(__file__).parent / "format-1"
-PORT = 18431  # a call's address is part of what is stored
 FOR_EVER = "36500d"
 POLICY = f"""
 holds: {{wait: 0s, expires: {FOR_EVER}}}
@@ -51,10 +51,14 @@ workflows:
 @contextlib.contextmanager
 def served(folder, store):
     redis = RedisServer(folder, "--appendonly", "no") if store == "redis" else None
-    with Api(port=PORT) as api, redis or contextlib.nullcontext():
-        key = {"CHECKVALVE_SECRET_KEY": "the key of the stored formats"}
-        policies, url = {"shop": (api.url, POLICY)}, redis and redis.url
+    with Api() as api, redis or contextlib.nullcontext():
+        key = {
+            "CHECKVALVE_SECRET_KEY": "the key of the stored formats",
+            "UPSTREAM_PORT": str(api.port),
+        }
+        policies, url = {"shop": (pinned.URL, POLICY)}, redis and redis.url
         proxy = Proxy(folder, policies, "--retention", FOR_EVER, redis=url, home=folder, **key)
+        proxy.command = pinned.COMMAND
         with proxy:
             yield proxy, api, proxy.agent(run="kept", key="sk_kept")
         if redis:

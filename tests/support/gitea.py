@@ -9,7 +9,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.waiting import accepts, free_port, until
+from tests.support.ports import free_port
+from tests.support.waiting import accepts, until
 
 USER, PASSWORD = "octo", "dummy-password"
 _TOOLS = Path(__file__).parents[2] / ".tools" / "bin"

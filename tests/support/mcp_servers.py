@@ -13,7 +13,8 @@ from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import BaseModel
 
-from tests.support.waiting import accepts, free_port, until
+from tests.support.ports import free_port
+from tests.support.waiting import accepts, until
 
 NODE = Path(__file__).parents[1] / "node"
 

@@ -1,6 +1,8 @@
 """A real `checkvalve serve` process, with clients for its doors and its CLI."""
 
+import contextlib
 import functools
+import http.client
 import json
 import os
 import signal
@@ -15,6 +17,7 @@ import httpx
 import psutil
 import trustme
 
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 CHECKVALVE = [sys.executable, "-m", "checkvalve"]
@@ -54,6 +57,28 @@ def message(response):
     return response.json()["error"]["message"]
 
 
+def hang_up(agent, gate, path, **request):
+    """Posts, leaves once the upstream has the call, and waits until the gateway has noticed."""
+    server, sent = agent.server, agent.build_request("POST", path, **request)
+    is_gateway = sent.url.port == server.port("gateway")
+    port = server.port("gateway" if is_gateway else "proxy")
+    target = sent.url.raw_path.decode() if is_gateway else str(sent.url)
+    login = {} if is_gateway else {"Checkvalve-Agent": agent.name, "Checkvalve-Run": agent.run}
+    before = _open_connections(server)
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", target, sent.content, {**sent.headers, **login})
+        gate.wait_until_reached()
+        its_own = _open_connections(server) - before
+    until(lambda: not its_own & _open_connections(server))
+
+
+def _open_connections(server):
+    """Those that were made to the gateway, by agents or by the interceptor."""
+    sockets = server.processes()[0].net_connections("tcp")
+    ports = {s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN}
+    return {s.raddr for s in sockets if s.raddr and s.laddr.port in ports}
+
+
 class Proxy:
     """`policies` maps an API's name to (upstream URL, the rest of its policy file)."""
 
@@ -63,6 +88,8 @@ class Proxy:
         self.args = [*map(str, args), *(["--redis", redis] if redis else [])]
         self.env = env
         self._clients = []
+        self._ports = {name: free_port() for name in ("proxy", "gateway", "admin")}
+        self.command = CHECKVALVE
         self.process = None
         (folder / "policies").mkdir(parents=True, exist_ok=True)
         self.write_policies(policies)
@@ -75,15 +102,12 @@ class Proxy:
 
     def start(self):
         """After a restart, the ports are the same."""
-        ports = ANY_PORTS
-        if self.process:
-            names = ("proxy", "gateway", "admin")
-            ports = [f"--{name}-port={self.port(name)}" for name in names]
+        ports = [f"--{name}-port={port}" for name, port in self._ports.items()]
         policies = ["--policies", str(self.folder / "policies")] if self.upstreams else []
         env = {"SSL_CERT_FILE": _one_root().name, **self.env}
         with open(self.folder / "stderr.log", "a") as log:
             self.process = subprocess.Popen(
-                [*CHECKVALVE, "serve", "--json", *policies, *ports, *self.args],
+                [*self.command, "serve", "--json", *policies, *ports, *self.args],
                 env=clean_environment(self.home, **env),
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -159,7 +183,7 @@ class Proxy:
             options.setdefault("verify", ssl.create_default_context(cafile=self.home / "ca.pem"))
         limits = httpx.Limits(max_connections=None)
         client = self._client(headers=headers, limits=limits, **options)
-        client.run, client.key = run, key
+        client.server, client.name, client.run, client.key = self, name, run, key
         self._clients.append(client)
         return client
 

@@ -3,7 +3,8 @@ import subprocess
 
 import redis
 
-from tests.support.waiting import free_port, until
+from tests.support.ports import free_port
+from tests.support.waiting import until
 
 
 class RedisServer:

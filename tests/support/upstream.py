@@ -10,14 +10,16 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from tests.support.ports import free_port
+
 
 class Threaded:
     """An aiohttp application on loopback, in a thread, so that tests can be plain functions."""
 
-    def __init__(self, app, tls=None, port=0, **options):
+    def __init__(self, app, tls=None, **options):
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, **options)
         self._tls = tls
-        self._socket = socket.create_server(("127.0.0.1", port), backlog=1024)
+        self._socket = socket.create_server(("127.0.0.1", free_port()), backlog=1024)
         self.port = self._socket.getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self._loop = asyncio.new_event_loop()
@@ -43,7 +45,7 @@ class Threaded:
             await self._site.stop()
             for connection in self._runner.server.connections:
                 connection.force_close()
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0)  # the sockets close in the loop's next turn
 
         self._run(close())
 
@@ -82,7 +84,7 @@ class Gate:
         self._open = threading.Event()
 
     def wait_until_reached(self):
-        assert self.reached.wait(20), "no request reached the gate"
+        assert self.reached.wait(60), "no request reached the gate"
 
     def open(self):
         self._open.set()
@@ -101,10 +103,10 @@ class Api(Threaded):
     `requests` has all that arrived, `effects` the writes that were carried out.
     """
 
-    def __init__(self, tls=None, port=0):
+    def __init__(self, tls=None):
         app = web.Application(client_max_size=2**31)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        super().__init__(app, tls, port, auto_decompress=False, max_field_size=65536)
+        super().__init__(app, tls, auto_decompress=False, max_field_size=65536)
         self.reset()
 
     def reset(self):

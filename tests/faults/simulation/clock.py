@@ -7,6 +7,7 @@ import itertools
 from collections import deque
 
 EPOCH = 1_700_000_000.0
+_MOST_CANCELLATIONS = 100
 # Tasks and callbacks inherit it, so all that a replica starts stops with that replica.
 PROCESS = contextvars.ContextVar("process", default=None)
 
@@ -103,9 +104,10 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._ready += [t[2] for t in self._timers if not isinstance(t[2], asyncio.TimerHandle)]
         asyncio._set_running_loop(self)
         try:
-            while left := [task for task in self._tasks if not task.done()]:
-                for task in left:
-                    task.cancel()
+            # Bounded: a task whose step pytest's time-out has interrupted never ends.
+            for _ in range(_MOST_CANCELLATIONS):
+                if not any([task.cancel() for task in self._tasks]):  # noqa: C419
+                    break
                 while self._ready:
                     if not (handle := self._ready.popleft())._cancelled:
                         handle._run()

@@ -84,6 +84,7 @@ class World:
         self._set_up(seed, backend)
         self.replicas = [Replica(self, f"replica{n}") for n in range(self.rng.choice((2, 2, 3)))]
         self._over = False
+        self._interruption = None
 
     def _set_up(self, seed, backend):
         self.plan = make_plan(seed, self.rng)
@@ -110,6 +111,8 @@ class World:
             self._over = True
 
     def on_error(self, error):
+        if not isinstance(error, Exception):  # pytest's time-out, which asyncio has caught
+            self._interruption = error
         self.fail(CRASHED, "".join(traceback.format_exception(error)))
 
     def spawn(self, work, context=None):
@@ -173,6 +176,8 @@ class World:
             self._over = True
             self.faults.stop()
             loop.unwind()  # with no timer run, so nothing of this reaches the store
+        if self._interruption:
+            raise self._interruption
         return self.outcome
 
 
