@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from checkvalve.cli.options import json_option, option
-from checkvalve.cli.output import print_json, show, text
+from checkvalve.cli.output import print_json, show, text, unbroken
 from checkvalve.core.errors import Unreadable, UsageError
 from checkvalve.core.values import shown
 from checkvalve.policy.sources import read_sources
@@ -237,7 +237,7 @@ def _print(explanation: "Explanation") -> None:
     )
     if explanation.shadow and explanation.verdict != "allowed":
         table.add_row("", text("In shadow mode this is only recorded, and the call is sent."))
-    show(table)
+    show(unbroken(table))
 
 
 COMMANDS = [explain]

@@ -11,6 +11,7 @@ from checkvalve.core.masking import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.table import Table
     from rich.text import Text
 
 
@@ -40,7 +41,7 @@ def show(renderable: Any) -> None:
     """Without the padding that tables put at the end of each line."""
     out = console()
     with out.capture() as captured:
-        out.print(renderable)
+        out.print(renderable, crop=False)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
@@ -51,4 +52,14 @@ def show_table(headings: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
     table = Table(*columns, box=None, pad_edge=False, header_style="bold")
     for row in rows:
         table.add_row(*(text("" if cell is None else cell) for cell in row))
-    show(table)
+    show(unbroken(table))
+
+
+def unbroken(table: "Table") -> "Table":
+    """Widens each column to its longest word, so that no place, id or URL is folded."""
+    from rich.cells import cell_len
+
+    for column in table.columns:
+        words = (word for cell in column.cells for word in str(cell).split())
+        column.min_width = max(map(cell_len, words), default=0)
+    return table

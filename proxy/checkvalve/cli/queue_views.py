@@ -10,7 +10,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from checkvalve.cli.output import text
+from checkvalve.cli.output import text, unbroken
 from checkvalve.cli.queue_items import Filters, Item
 from checkvalve.core.values import rough_duration, shown
 
@@ -38,7 +38,7 @@ def item_list(items: list[Item], filters: Filters) -> Table | Text:
         return text("No open item matches." if is_filtered else "Nothing is waiting.")
     table = Table(box=None, pad_edge=False, header_style="bold")
     for name in ("ID", "KIND", "AGE"):
-        table.add_column(name, no_wrap=True, min_width=18 if name == "ID" else 4)
+        table.add_column(name, no_wrap=True)
     for name in ("AGENT", "CALL", "WHY"):
         table.add_column(name, overflow="fold")
     for item in items:
@@ -57,7 +57,7 @@ def item_list(items: list[Item], filters: Filters) -> Table | Text:
             text(call if len(call) <= 120 else call[:119] + "…"),
             text(" ".join(filter(None, [item["reason"][:300], _needs(item)]))),
         )
-    return table
+    return unbroken(table)
 
 
 def _needs(item: Item) -> str:
@@ -97,7 +97,7 @@ def item_sheet(item: Item, *, with_commands: bool = True) -> Group:
     for heading, lines in sections.items():
         for number, line in enumerate(lines):
             sheet.add_row("" if number else heading, line)
-    return Group(text(title, "bold"), Text(), sheet)
+    return Group(text(title, "bold"), Text(), unbroken(sheet))
 
 
 def _call(item: Item) -> list[Text]:

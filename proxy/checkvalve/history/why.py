@@ -67,6 +67,7 @@ def why(trace: Data, width: int = 100) -> list[str]:
                 max(width, 40),
                 initial_indent=("" if at else heading).ljust(_MARGIN),
                 subsequent_indent=" " * (_MARGIN + 2),
+                break_long_words=False,  # a place, id or URL must stay whole
                 break_on_hyphens=False,
             )
     return lines
