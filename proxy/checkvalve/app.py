@@ -18,8 +18,8 @@ from checkvalve import __version__, logs
 from checkvalve.core.errors import StoreError, UsageError
 from checkvalve.home import Home
 from checkvalve.policy.sources import Source, read_sources
-from checkvalve.server.children import Child
-from checkvalve.server.listeners import bind_all, make_room, url_of
+from checkvalve.server.process.children import Child
+from checkvalve.server.process.listeners import bind_all, make_room, url_of
 from checkvalve.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from checkvalve.node import Node
     from checkvalve.policy.model import Policy
-    from checkvalve.server.admin import Admin
+    from checkvalve.server.admin.api import Admin
 
 Ready = Callable[[dict[str, Any]], None]
 
@@ -53,7 +53,7 @@ def serve(settings: Settings, on_ready: Ready) -> None:
         for child in children:
             stack.callback(child.end)
 
-        from checkvalve.server.policy_files import compile_policy
+        from checkvalve.server.process.policy_files import compile_policy
 
         policy = compile_policy(sources, settings)
         uvloop.run(_Server(settings, home, sockets, children).run(sources, policy, on_ready))
@@ -82,7 +82,7 @@ class _Server:
 
     async def run(self, sources: Sequence[Source], policy: "Policy", on_ready: Ready) -> None:
         from checkvalve.node import DRAIN, Node
-        from checkvalve.server.reloading import Reloader
+        from checkvalve.server.process.reloading import Reloader
 
         self._check(policy)
         loop, stop, children = asyncio.get_running_loop(), asyncio.Event(), self._children
@@ -119,8 +119,8 @@ class _Server:
         """Returns the counts for the metrics."""
         if not self._settings.notify:
             return {}
-        from checkvalve.server.notifying import Notifier
-        from checkvalve.server.webhook import signing_key
+        from checkvalve.server.notify.notifier import Notifier
+        from checkvalve.server.notify.webhook import signing_key
 
         key = signing_key(self._home, node.vault)
         notifier = Notifier(node.engine, node.upstream, self._settings.notify, key)
@@ -132,8 +132,8 @@ class _Server:
     ) -> "Admin":
         from aiohttp import web
 
-        from checkvalve.server.admin import Admin
-        from checkvalve.server.metrics import Metrics
+        from checkvalve.server.admin.api import Admin
+        from checkvalve.server.telemetry.metrics import Metrics
 
         @web.middleware
         async def keep_current(request: web.Request, handler: "Handler") -> web.StreamResponse:
@@ -157,8 +157,8 @@ class _Server:
         return admin
 
     def _config(self, child: Child) -> dict[str, Any]:
-        from checkvalve.server.policy_files import packed
-        from checkvalve.server.reloading import guarded_hosts
+        from checkvalve.server.process.policy_files import packed
+        from checkvalve.server.process.reloading import guarded_hosts
 
         settings, secret = self._settings, {"note_secret": self._note_secret}
         if child.role == "gateway":

@@ -10,20 +10,20 @@ from aiohttp import web
 
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.core.http import Bounds
+from checkvalve.engine.admin.tokens import Tokens
 from checkvalve.engine.pipeline import Engine
 from checkvalve.engine.recovery import Recovery
-from checkvalve.engine.tokens import Tokens
 from checkvalve.home import Home
 from checkvalve.policy.model import Policy
-from checkvalve.server.acceptor import Acceptor
-from checkvalve.server.admission import Admission
-from checkvalve.server.gateway import Gateway
-from checkvalve.server.http_server import HttpServer
-from checkvalve.server.listeners import make_room
-from checkvalve.server.lobby import Lobby
-from checkvalve.server.metrics import Tally
-from checkvalve.server.telemetry import Spans, log_call, wants_spans
-from checkvalve.server.upstream import HttpUpstream, tls_context
+from checkvalve.server.capacity.acceptor import Acceptor
+from checkvalve.server.capacity.admission import Admission
+from checkvalve.server.capacity.connections import Lobby
+from checkvalve.server.gateway.handler import Gateway
+from checkvalve.server.gateway.http_server import HttpServer
+from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
+from checkvalve.server.process.listeners import make_room
+from checkvalve.server.telemetry.calls import Spans, log_call, wants_spans
+from checkvalve.server.telemetry.metrics import Tally
 from checkvalve.settings import Settings
 from checkvalve.store.base import Store
 from checkvalve.store.sqlite import SqliteStore

@@ -12,13 +12,13 @@ import uvloop
 from checkvalve import logs
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.home import Home
-from checkvalve.server.children import Parent
+from checkvalve.server.process.children import Parent
 
 _LAST_REPLIES = 0.2  # for the interceptor to pass on what the gateway has just written
 
 
 async def _interceptor(parent: Parent) -> None:
-    from checkvalve.server import interceptor
+    from checkvalve.server.proxy import interceptor
 
     config, sockets = await parent.connect()
     logs.configure(config["log_format"])
@@ -40,8 +40,8 @@ async def _interceptor(parent: Parent) -> None:
 
 async def _gateway(parent: Parent) -> None:
     from checkvalve.node import Node
-    from checkvalve.server.policy_files import compile_policy, unpacked
-    from checkvalve.server.reloading import gateway_orders
+    from checkvalve.server.process.policy_files import compile_policy, unpacked
+    from checkvalve.server.process.reloading import gateway_orders
     from checkvalve.settings import Settings
 
     config, sockets = await parent.connect()

@@ -5,7 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from checkvalve.authoring.mcp_tools import _endpoint
+from checkvalve.authoring.draft.mcp_tools import _endpoint
 from checkvalve.cli import cli
 from checkvalve.core.errors import CheckvalveError
 from tests.authoring.drafting import drafted, run

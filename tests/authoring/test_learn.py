@@ -5,7 +5,7 @@ from aiohttp import web
 from mitmproxy import http, io
 from mitmproxy.test import tflow
 
-from checkvalve.authoring.learn_paths import template
+from checkvalve.authoring.learn.paths import template
 from checkvalve.core.errors import CheckvalveError
 from tests.authoring.drafting import all_text, drafted, held, run
 from tests.support.proxy import Proxy, verdict

@@ -22,8 +22,8 @@ from pathlib import Path
 import psutil
 
 from checkvalve.core.values import compact
-from checkvalve.engine import events
-from checkvalve.engine.chain import Sealer
+from checkvalve.eventlog import events
+from checkvalve.eventlog.seals import Sealer
 from checkvalve.home import Home
 from checkvalve.store.base import Append
 from checkvalve.store.redis import RedisStore

@@ -15,14 +15,14 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from checkvalve.authoring.draft_tests import sample
-from checkvalve.authoring.draft_text import policy_text
-from checkvalve.authoring.openapi import from_openapi
+from checkvalve.authoring.draft.openapi import from_openapi
+from checkvalve.authoring.draft.tests import sample
+from checkvalve.authoring.draft.text import policy_text
 from checkvalve.core.address import plain_segments
 from checkvalve.core.call import Call
 from checkvalve.core.http import Bounds, Headers, Request
-from checkvalve.engine.matching import Matcher
-from checkvalve.engine.routing import find_route
+from checkvalve.engine.request.matching import Matcher
+from checkvalve.engine.request.routing import find_route
 from checkvalve.policy.loader import load
 from checkvalve.policy.routes import PARAMETER
 from checkvalve.policy.sources import Source

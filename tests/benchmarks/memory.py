@@ -20,7 +20,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from checkvalve.server.listeners import make_room
+from checkvalve.server.process.listeners import make_room
 from tests.benchmarks.load import drive
 from tests.support.proxy import Proxy, verdict
 from tests.support.redis_server import RedisServer

@@ -16,7 +16,7 @@ POLICY = "unmatched: {write: allow}\nactions: {no: {match: POST /no, rules: [{bl
 BUG = """
 import os, sys
 if "interceptor" in sys.orig_argv:
-    from checkvalve.server.destinations import Destinations
+    from checkvalve.server.proxy.destinations import Destinations
     real = Destinations.is_guarded
     def is_guarded(self, host, port):
         if port == int(os.environ["BROKEN_PORT"]):

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 import psutil
 import pytest
 
-from checkvalve.engine import keys
+from checkvalve.engine.state import keys
 from checkvalve.store.redis import RedisStore
 from checkvalve.store.sqlite import SqliteStore
 from tests.support.proxy import Proxy

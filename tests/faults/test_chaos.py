@@ -11,7 +11,7 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from checkvalve.engine import keys
+from checkvalve.engine.state import keys
 from tests.faults.fleet import PATIENCE, Fleet, is_ready
 from tests.faults.sentinel import DURABLE, Watched
 from tests.support.redis_server import RedisServer

@@ -6,8 +6,8 @@ import time
 import httpx
 import pytest
 
-from checkvalve.engine.ledger import LEASE
 from checkvalve.engine.recovery import SWEEP_EVERY
+from checkvalve.engine.state.ledger import LEASE
 from tests.faults.fleet import (
     PATIENCE,
     caught,

@@ -6,8 +6,8 @@ import sqlite3
 
 import pytest
 
-from checkvalve.engine import keys
-from checkvalve.engine.ledger import Ledger
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.ledger import Ledger
 from checkvalve.store.base import FORMAT
 from checkvalve.store.redis import PREFIX
 from tests.faults.fleet import only_redis, only_sqlite

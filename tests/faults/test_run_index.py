@@ -1,6 +1,6 @@
 """A rollback finds a run's children by an index, which tidying must leave alone."""
 
-from checkvalve.engine.runs import Runs, family
+from checkvalve.engine.state.runs import Runs, family
 from checkvalve.store.sqlite import SqliteStore
 
 

@@ -9,11 +9,13 @@ import pytest
 
 from checkvalve.core import ids
 from checkvalve.core.lifecycle import TRANSITIONS
-from checkvalve.engine import judging, keys, undoing
-from checkvalve.engine.dedupe import Dedupe
-from checkvalve.engine.ledger import Ledger
-from checkvalve.engine.limits import Limits
-from checkvalve.engine.refetch import Refetch
+from checkvalve.engine import judging
+from checkvalve.engine.guards.duplicates import Dedupe
+from checkvalve.engine.guards.limits import Limits
+from checkvalve.engine.guards.state import Refetch
+from checkvalve.engine.rollback import undoing
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.ledger import Ledger
 from checkvalve.policy.undoing import Snapshot
 from checkvalve.store.base import Charge, Expect
 from tests.faults.simulation import limits, rollback, workflow

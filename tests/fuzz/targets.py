@@ -15,8 +15,8 @@ from checkvalve.core.http import Bounds, Headers, Reply, Request
 from checkvalve.core.ids import digest
 from checkvalve.core.values import shown
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine.matching import Matcher
-from checkvalve.engine.routing import find_route
+from checkvalve.engine.request.matching import Matcher
+from checkvalve.engine.request.routing import find_route
 from checkvalve.policy.document import PolicyError
 from checkvalve.policy.expressions import EvaluationError
 from checkvalve.policy.loader import load

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from checkvalve.engine import keys
-from checkvalve.engine.machines import machine_name
+from checkvalve.engine.guards.workflows import machine_name
+from checkvalve.engine.state import keys
 from checkvalve.store.sqlite import SqliteStore
 from tests.history.commands import command, exported, reported
 from tests.history.traffic import POLICY, play

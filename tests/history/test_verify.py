@@ -10,9 +10,9 @@ import pytest
 import redis
 
 from checkvalve.core.errors import CheckvalveError
-from checkvalve.engine import events
-from checkvalve.engine.chain import HEAD, SEALS, Sealer
-from checkvalve.history.verify import Verification
+from checkvalve.eventlog import events
+from checkvalve.eventlog.seals import HEAD, SEALS, Sealer
+from checkvalve.eventlog.verify import Verification
 from checkvalve.store.base import Conflict, Delete, Expect, Put
 from checkvalve.store.redis import PREFIX, RedisStore
 from checkvalve.store.sqlite import SqliteStore

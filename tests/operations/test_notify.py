@@ -14,9 +14,9 @@ from checkvalve.engine.pipeline import Engine
 from checkvalve.engine.ports import Nobody
 from checkvalve.policy.loader import load
 from checkvalve.policy.sources import Source
-from checkvalve.server.notifying import Notifier
-from checkvalve.server.upstream import HttpUpstream, tls_context
-from checkvalve.server.webhook import Notice, Webhook
+from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
+from checkvalve.server.notify.notifier import Notifier
+from checkvalve.server.notify.webhook import Notice, Webhook
 from checkvalve.store.sqlite import SqliteStore
 from checkvalve.store.vault import Vault
 from tests.support.proxy import Proxy, call_id, checkvalve, verdict

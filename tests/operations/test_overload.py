@@ -18,11 +18,11 @@ from aiohttp import web
 
 from checkvalve.core.call import Caller
 from checkvalve.core.http import Headers, Request
-from checkvalve.server.acceptor import Acceptor
-from checkvalve.server.admission import Admission
-from checkvalve.server.http_server import HttpServer
-from checkvalve.server.lobby import LONGEST_HEAD, Lobby
-from checkvalve.server.reply_room import ReplyRoom, Seat
+from checkvalve.server.capacity.acceptor import Acceptor
+from checkvalve.server.capacity.admission import Admission
+from checkvalve.server.capacity.connections import LONGEST_HEAD, Lobby
+from checkvalve.server.capacity.reply_memory import ReplyRoom, Seat
+from checkvalve.server.gateway.http_server import HttpServer
 from tests.support.proxy import Proxy, message, verdict
 from tests.support.upstream import Api
 from tests.support.waiting import until

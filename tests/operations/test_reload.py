@@ -11,7 +11,7 @@ import uuid
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from checkvalve.server.policy_files import PolicyFiles
+from checkvalve.server.process.policy_files import PolicyFiles
 from checkvalve.settings import Settings
 from tests.support.proxy import Proxy, verdict
 from tests.support.upstream import Api

@@ -8,7 +8,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from checkvalve.core.errors import CheckvalveError
-from checkvalve.server.telemetry import wants_spans
+from checkvalve.server.telemetry.calls import wants_spans
 from tests.support.proxy import Proxy, call_id, verdict
 from tests.support.upstream import Api
 from tests.support.waiting import until

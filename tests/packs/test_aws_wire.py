@@ -11,7 +11,7 @@ from checkvalve.core.address import plain_segments
 from checkvalve.core.http import Bounds, Headers, Reply, Request
 from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine.routing import find_route
+from checkvalve.engine.request.routing import find_route
 from checkvalve.policy.loader import load
 from checkvalve.policy.sources import read_sources
 from checkvalve.wire.payload import FORM, Payload

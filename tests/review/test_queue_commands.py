@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from checkvalve.cli.queue_items import open_items, whole_id
+from checkvalve.cli.queue.items import open_items, whole_id
 from checkvalve.core.errors import UsageError
 from tests.review.calls import held, refund
 from tests.review.terminal import Terminal

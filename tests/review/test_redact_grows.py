@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from checkvalve.core.masking import Masker
-from checkvalve.engine.review_sheet import Sheets
+from checkvalve.engine.admin.sheet import Sheets
 
 
 def test_a_field_that_is_redacted_later_is_masked_in_what_was_stored():

@@ -13,7 +13,7 @@ COMMAND = [sys.executable, __file__]
 if __name__ == "__main__":
     del sys.path[0]  # this folder's modules must not hide libraries
     from checkvalve.cli import main
-    from checkvalve.server.upstream import HttpUpstream
+    from checkvalve.server.gateway.upstream import HttpUpstream
 
     written, port = HttpUpstream.url, int(os.environ["UPSTREAM_PORT"])
     HttpUpstream.url = staticmethod(lambda request: written(request).with_port(port))

@@ -15,7 +15,7 @@ from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import canonical
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine.routing import find_route
+from checkvalve.engine.request.routing import find_route
 from checkvalve.wire.dialects import render
 from checkvalve.wire.payload import FORM, Payload
 from checkvalve.wire.protocols.detect import detect

@@ -14,12 +14,13 @@ from checkvalve.core.masking import printable
 
 _IN_OWN_FILES = (
     *("audit", "completion", "console", "demo", "doctor", "drift", "explain", "learn", "log"),
-    *("queue", "replay", "rollback", "run", "runs", "serve", "test", "trace", "workflows"),
+    *("replay", "rollback", "run", "runs", "serve", "test", "trace", "workflows"),
 )
 _FILES = {
     **{name: name for name in _IN_OWN_FILES},
     **dict.fromkeys(("check", "schema", "init"), "policies"),
     **dict.fromkeys(("serve-on-demand", "stop"), "serve"),
+    "queue": "queue.commands",
     "shadow": "learn",
     "token": "tokens",
 }

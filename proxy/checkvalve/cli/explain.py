@@ -138,7 +138,7 @@ def explain(*, as_json: bool, **options: Any) -> None:
     asked = (policy, curl.request(policy), caller, _given(options, policy), time.time())
 
     async def fetching() -> Judged:
-        from checkvalve.server.upstream import HttpUpstream, tls_context
+        from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
 
         upstream = HttpUpstream(tls_context(options["upstream_ca"]))
         try:

@@ -57,9 +57,9 @@ def learn(
     as_json: bool,
 ) -> None:
     """Draft policies from the log, or from HAR or mitmproxy flow FILES. Never overwrites a file."""
-    from checkvalve.authoring.init import draft_files, write_new
-    from checkvalve.authoring.learn import learn as draft_from
-    from checkvalve.authoring.learn_traffic import from_file, from_log
+    from checkvalve.authoring.draft.files import draft_files, write_new
+    from checkvalve.authoring.learn.drafting import learn as draft_from
+    from checkvalve.authoring.learn.traffic import from_file, from_log
     from checkvalve.history.source import open_log
 
     if files and (run or since or apis):
@@ -125,7 +125,7 @@ def shadow(
     run: str | None, since: float | None, examples: int, redis: str | None, as_json: bool
 ) -> None:
     """Report what shadow mode let through that the policy would have stopped."""
-    from checkvalve.authoring.learn_shadow import shadow_report
+    from checkvalve.authoring.learn.shadow import shadow_report
     from checkvalve.history.source import open_log
 
     with open_log(redis) as log:

@@ -16,7 +16,7 @@ from checkvalve.core.masking import printable
 from checkvalve.policy.sources import packs, read_sources
 
 if TYPE_CHECKING:
-    from checkvalve.authoring.draft import Draft
+    from checkvalve.authoring.draft.model import Draft
 
 _WIDEST = 160
 
@@ -96,7 +96,7 @@ def checked_name(_context: click.Context, _option: click.Parameter, name: str | 
 @json_option
 def init(pack: str | None, name: str | None, out: str, as_json: bool, **source: Any) -> None:
     """Write a starting policy, with tests. Never overwrites a file."""
-    from checkvalve.authoring.init import draft_files, pack_files, write_new
+    from checkvalve.authoring.draft.files import draft_files, pack_files, write_new
 
     if sum(map(bool, (pack, source["mcp"], source["openapi"] or source["url"]))) != 1:
         choices = "--url URL, --openapi FILE, --mcp URL and --pack NAME"
@@ -120,17 +120,17 @@ def _draft(
     mcp: str | None,
     headers: tuple[str, ...],
 ) -> "Draft":
-    from checkvalve.authoring.draft import Draft, api_name, as_written, given_url
+    from checkvalve.authoring.draft.model import Draft, api_name, as_written, given_url
 
     if mcp:
-        from checkvalve.authoring.mcp_tools import from_mcp
+        from checkvalve.authoring.draft.mcp_tools import from_mcp
 
         pairs = [re.fullmatch(r"([\w-]+):\s*(.*)", header) for header in headers]
         if not all(pairs):
             raise UsageError("--header takes 'NAME: VALUE'")
         return from_mcp(mcp, {pair[1]: pair[2] for pair in pairs if pair})
     if openapi:
-        from checkvalve.authoring.openapi import from_openapi
+        from checkvalve.authoring.draft.openapi import from_openapi
 
         return from_openapi(openapi, given_url("--url", url) if url else None, only)
     base = given_url("--url", url or "")

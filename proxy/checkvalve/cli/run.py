@@ -139,7 +139,7 @@ def _check_options(settings: Settings, options: dict[str, Any], about: dict[str,
 
 @contextlib.contextmanager
 def _losing_replies(admin: AdminClient, run_id: str, rate: float | None) -> Iterator[None]:
-    from checkvalve.engine.run_state import CHAOS_LABEL
+    from checkvalve.engine.guards.freezes import CHAOS_LABEL
 
     trial = f"{_CHAOS_RATE if rate is None else rate} {new_id('trial')}"
     admin.post("runs", run_id, "labels", body={CHAOS_LABEL: trial})

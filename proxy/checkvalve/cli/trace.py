@@ -27,11 +27,11 @@ def trace(run_or_call: str, redis: str | None, as_json: bool) -> None:
     if as_json:
         print_json(found["calls"])
     elif "run" in found:
-        from checkvalve.history.timeline import timeline
+        from checkvalve.history.trace.timeline import timeline
 
         click.echo("\n".join(timeline(found)))
     else:
-        from checkvalve.history.why import why
+        from checkvalve.history.trace.why import why
 
         click.echo("\n".join(why(found, min(shutil.get_terminal_size((100, 0)).columns, _WIDEST))))
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from checkvalve.core.http import Bounds
 from checkvalve.engine.background import Background
-from checkvalve.engine.exchange import Exchanges
-from checkvalve.engine.ledger import Ledger
+from checkvalve.engine.state.ledger import Ledger
+from checkvalve.engine.upstream.exchanges import Exchanges
 from checkvalve.policy.model import DAY, Policy
 from checkvalve.store.base import Store
 from checkvalve.store.vault import Vault

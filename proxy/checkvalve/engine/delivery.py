@@ -1,8 +1,8 @@
 """The last step: the agent gets the reply, its summary, or word that it was withheld."""
 
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine.relay import Relay
-from checkvalve.engine.results import Checked
+from checkvalve.engine.guards.reply_checks import Checked
+from checkvalve.engine.send.relay import Relay
 from checkvalve.engine.turn import Turn
 from checkvalve.wire.dialects import render
 

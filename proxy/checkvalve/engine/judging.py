@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.verdicts import Decision, Refusal, Verdict
-from checkvalve.engine.machines import machine_name
-from checkvalve.engine.rollback_jobs import start_job
-from checkvalve.engine.run_state import lineage
-from checkvalve.engine.spool import Spooled
+from checkvalve.engine.guards.freezes import lineage
+from checkvalve.engine.guards.workflows import machine_name
+from checkvalve.engine.request.body import Spooled
+from checkvalve.engine.state.rollback_jobs import start_job
 from checkvalve.engine.turn import Turn
 from checkvalve.policy.decide import decide
 from checkvalve.policy.expressions import EvaluationError

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from checkvalve.core.http import VERDICT_HEADER, Headers, Reply, Request
 from checkvalve.engine.ports import Client
-from checkvalve.engine.records import Record
+from checkvalve.engine.state.records import Record
 
 
 class Handled(NamedTuple):

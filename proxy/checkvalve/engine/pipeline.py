@@ -13,24 +13,25 @@ from checkvalve.core.http import Bounds, Request
 from checkvalve.core.ids import new_id
 from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine import keys, rollback
-from checkvalve.engine.chaos import Lossy
-from checkvalve.engine.dedupe import Intent
-from checkvalve.engine.following import Following
-from checkvalve.engine.intake import is_in_shadow
-from checkvalve.engine.ledger import is_freeze
-from checkvalve.engine.locks import Busy
+from checkvalve.engine.guards.duplicates import Intent
+from checkvalve.engine.guards.locks import Busy
 from checkvalve.engine.observing import Handled, Observed, Observer
 from checkvalve.engine.parts import Parts
 from checkvalve.engine.ports import Client, Upstream
-from checkvalve.engine.records import Record
 from checkvalve.engine.reentry import Reentry
 from checkvalve.engine.refusing import refusal_for
-from checkvalve.engine.relay import stamped
-from checkvalve.engine.rollback import Rollback
-from checkvalve.engine.routing import find_route
+from checkvalve.engine.request.body import Spooled
+from checkvalve.engine.request.parse import is_in_shadow
+from checkvalve.engine.request.routing import find_route
+from checkvalve.engine.retries.repeats import Following
+from checkvalve.engine.rollback import runner as rollback
+from checkvalve.engine.rollback.runner import Rollback
+from checkvalve.engine.send.chaos import Lossy
+from checkvalve.engine.send.relay import stamped
 from checkvalve.engine.shadow import overrules_repeat, overruling, pass_unjudged
-from checkvalve.engine.spool import Spooled
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.ledger import is_freeze
+from checkvalve.engine.state.records import Record
 from checkvalve.engine.turn import Turn
 from checkvalve.policy.expressions import EvaluationError
 from checkvalve.policy.model import Policy

@@ -6,20 +6,21 @@ from typing import Any
 from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER
 from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine import events, keys
-from checkvalve.engine.beliefs import Beliefs
 from checkvalve.engine.context import Context
 from checkvalve.engine.delivery import deliver
-from checkvalve.engine.exchange import Silent, with_credentials
-from checkvalve.engine.limits import Limits
-from checkvalve.engine.loops import Loops
-from checkvalve.engine.metering import Meter, commit_once
-from checkvalve.engine.outcomes import answer_name, classify
+from checkvalve.engine.guards.beliefs import Beliefs
+from checkvalve.engine.guards.freezes import RunStates
+from checkvalve.engine.guards.limits import Limits
+from checkvalve.engine.guards.loops import Loops
+from checkvalve.engine.guards.reply_checks import Checked, Results
 from checkvalve.engine.ports import Broken, Client, NotSent, Response
-from checkvalve.engine.relay import Relay, watcher_for
-from checkvalve.engine.results import Checked, Results
-from checkvalve.engine.run_state import RunStates
+from checkvalve.engine.send.metering import Meter, commit_once
+from checkvalve.engine.send.outcomes import answer_name, classify
+from checkvalve.engine.send.relay import Relay, watcher_for
+from checkvalve.engine.state import keys
 from checkvalve.engine.turn import Turn
+from checkvalve.engine.upstream.exchanges import Silent, with_credentials
+from checkvalve.eventlog import events
 from checkvalve.store.base import Charge, Delete, Op
 
 

@@ -7,13 +7,13 @@ from collections.abc import Awaitable, Callable
 
 from checkvalve.core.errors import StoreError
 from checkvalve.core.lifecycle import OWNED, State
-from checkvalve.engine import keys
-from checkvalve.engine.chain import SEAL_EVERY, Sealer
-from checkvalve.engine.holds import BEHIND_POLL
-from checkvalve.engine.ledger import RENEW_EVERY
+from checkvalve.engine.holds.lifecycle import BEHIND_POLL
 from checkvalve.engine.pipeline import Engine
-from checkvalve.engine.records import Record
-from checkvalve.engine.settling import Result
+from checkvalve.engine.send.settle import Result
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.ledger import RENEW_EVERY
+from checkvalve.engine.state.records import Record
+from checkvalve.eventlog.seals import SEAL_EVERY, Sealer
 from checkvalve.store.base import Conflict, Expect, Index, Put
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from checkvalve.core.errors import StoreError
 from checkvalve.core.ids import new_token
 from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Facts, Refusal, Verdict
-from checkvalve.engine import keys
-from checkvalve.engine.ledger import LEASE
 from checkvalve.engine.ports import Client, Nobody
-from checkvalve.engine.records import Record
 from checkvalve.engine.refusing import held_up
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.ledger import LEASE
+from checkvalve.engine.state.records import Record
 from checkvalve.engine.turn import Turn
 from checkvalve.store.base import Conflict
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine import events, keys
 from checkvalve.engine.context import Context
-from checkvalve.engine.intake import as_refusal
 from checkvalve.engine.ports import Broken, NotSent
-from checkvalve.engine.records import Record
-from checkvalve.engine.settling import Settling
+from checkvalve.engine.request.parse import as_refusal
+from checkvalve.engine.send.settle import Settling
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.records import Record
 from checkvalve.engine.turn import Turn
+from checkvalve.eventlog import events
 from checkvalve.policy.expressions import EvaluationError
 from checkvalve.store.base import Conflict
 

@@ -12,14 +12,14 @@ from checkvalve.core.errors import StoreError
 from checkvalve.core.http import Request
 from checkvalve.core.lifecycle import OWNED, State
 from checkvalve.core.verdicts import Decision, Refusal, Verdict
-from checkvalve.engine import events
-from checkvalve.engine.exchange import Silent
-from checkvalve.engine.ledger import is_freeze
 from checkvalve.engine.ports import Broken, Client, NotSent
-from checkvalve.engine.records import Record
 from checkvalve.engine.refusing import refusal_for
-from checkvalve.engine.relay import Relay
+from checkvalve.engine.send.relay import Relay
+from checkvalve.engine.state.ledger import is_freeze
+from checkvalve.engine.state.records import Record
 from checkvalve.engine.turn import Turn
+from checkvalve.engine.upstream.exchanges import Silent
+from checkvalve.eventlog import events
 from checkvalve.policy.model import Api
 from checkvalve.store.base import Conflict
 

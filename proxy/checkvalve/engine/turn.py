@@ -7,15 +7,15 @@ from checkvalve.core.address import BaseUrl
 from checkvalve.core.call import Call, Operation, Scope
 from checkvalve.core.http import Request
 from checkvalve.core.verdicts import Decision, Facts, Finding, Ref
-from checkvalve.engine.evidence import evidence, masked_url
-from checkvalve.engine.records import Record
+from checkvalve.engine.state.records import Record
+from checkvalve.eventlog.facts import evidence, masked_url
 from checkvalve.policy.model import Action, Api, Listing, Resource
 from checkvalve.store.base import Op
 from checkvalve.wire.payload import Payload
 from checkvalve.wire.protocols.base import Message
 
 if TYPE_CHECKING:
-    from checkvalve.engine.run_state import RunState
+    from checkvalve.engine.guards.freezes import RunState
 
 
 @dataclass(frozen=True, slots=True)

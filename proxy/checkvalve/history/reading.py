@@ -8,7 +8,7 @@ from typing import Any
 
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import CheckvalveError, NotFound, Unreadable
-from checkvalve.engine.runs import family
+from checkvalve.engine.state.runs import family
 from checkvalve.store.base import FORMAT, Logged, Store, position_order
 
 Event = dict[str, Any]

@@ -13,11 +13,11 @@ from checkvalve.core.errors import Unreadable
 from checkvalve.core.spine import Machine, MachineId
 from checkvalve.core.values import ABSENT, dig
 from checkvalve.core.verdicts import Belief, Decision, Facts, Fired, Ref, Refusal, Verdict
-from checkvalve.engine.events import resource_label
-from checkvalve.engine.evidence import measure, remembers
+from checkvalve.engine.guards.freezes import lineage
 from checkvalve.engine.refusing import refusal_for
-from checkvalve.engine.run_state import lineage
-from checkvalve.history.recorded import (
+from checkvalve.eventlog.events import resource_label
+from checkvalve.eventlog.facts import measure, remembers
+from checkvalve.eventlog.request import (
     Event,
     Lost,
     NotRecorded,

@@ -97,12 +97,12 @@ class _StoreLog:
         return self._runner.run(self._store.log_size())
 
     def trace(self, run_or_call: str) -> dict[str, Any]:
-        from checkvalve.history.trace import trace
+        from checkvalve.history.trace.finding import trace
 
         return self._runner.run(trace(self._store, run_or_call))
 
     def verify(self, head: str = "") -> Iterator[dict[str, Any]]:
-        from checkvalve.history.verify import Verification
+        from checkvalve.eventlog.verify import Verification
         from checkvalve.store.vault import Vault
 
         home = Home()

@@ -9,7 +9,7 @@ from checkvalve.core.call import Caller
 from checkvalve.core.errors import StoreError
 from checkvalve.core.http import VERDICT_HEADER, Headers, Request
 from checkvalve.core.lifecycle import State
-from checkvalve.engine.review import WrongState
+from checkvalve.engine.admin.review import WrongState
 from tests.faults.simulation.clock import EPOCH
 from tests.faults.simulation.history import ATTEMPT, Attempt, Intent
 from tests.faults.simulation.policy import ORIGIN, STEPS, route_of

@@ -1,8 +1,8 @@
 """Looks into the real store: that no call is stuck, and that its records tell the truth."""
 
 from checkvalve.core.lifecycle import OPEN, TRANSITIONS, State
-from checkvalve.engine import keys
-from checkvalve.engine.records import Record
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.records import Record
 from tests.faults.simulation.faults import CLAIM, name_of
 from tests.faults.simulation.policy import WORKFLOW
 from tests.faults.simulation.promises import UNRECORDED, UNTRUE

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field, replace
 
 from checkvalve.core.lifecycle import TRANSITIONS, State
-from checkvalve.engine.ledger import LEASE
+from checkvalve.engine.state.ledger import LEASE
 from tests.faults.simulation.policy import ACTIONS, Extras, Limit
 
 CLAIM, SEND = "claim", "send"  # places to strike that are no transition

@@ -4,7 +4,7 @@ import math
 
 from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import State
-from checkvalve.engine import keys
+from checkvalve.engine.state import keys
 from checkvalve.store.base import share_amount
 
 OVERSHOT = "never over a limit"

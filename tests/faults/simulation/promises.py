@@ -5,7 +5,7 @@ The checks use the history and the documented rules, and none of the engine's lo
 
 import json
 
-from checkvalve.engine.ledger import LEASE
+from checkvalve.engine.state.ledger import LEASE
 from tests.faults.simulation.policy import FORBIDDEN, HELD_ABOVE, SETTLE, STEPS, route_of
 
 TWICE = "never twice"

@@ -12,8 +12,8 @@ from checkvalve.core.call import Caller
 from checkvalve.core.errors import NotFound, StoreError, WrongState
 from checkvalve.core.http import Headers, Request
 from checkvalve.core.lifecycle import OPEN, State
-from checkvalve.engine import keys
 from checkvalve.engine.ports import Broken, Nobody, NotSent
+from checkvalve.engine.state import keys
 from checkvalve.policy.loader import load
 from checkvalve.policy.sources import Source
 from tests.faults.simulation.audit import STUCK, Audit

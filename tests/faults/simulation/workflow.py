@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from checkvalve.engine import keys
-from checkvalve.engine.ledger import LEASE
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.ledger import LEASE
 from tests.faults.simulation.policy import (
     INITIAL,
     LAPSED,

@@ -14,9 +14,9 @@ from unittest import mock
 from checkvalve.core import ids
 from checkvalve.core.http import Bounds
 from checkvalve.core.lifecycle import OPEN
+from checkvalve.engine.admin.review import Review
 from checkvalve.engine.pipeline import Engine
 from checkvalve.engine.recovery import Recovery
-from checkvalve.engine.review import Review
 from checkvalve.store.vault import Vault
 from tests.faults.simulation.actors import Agent, Reviewer, make_scripts, write_from_outside
 from tests.faults.simulation.audit import STUCK, Audit

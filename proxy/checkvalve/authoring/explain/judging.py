@@ -11,16 +11,16 @@ from checkvalve.core.errors import Unreadable, UsageError
 from checkvalve.core.http import Request
 from checkvalve.core.spine import Machine, MachineId
 from checkvalve.core.verdicts import Belief, Ref, Refusal
-from checkvalve.engine.beliefs import Beliefs
 from checkvalve.engine.context import Context
-from checkvalve.engine.machines import Machines
-from checkvalve.engine.matching import Matcher
-from checkvalve.engine.own_reads import OwnReads
+from checkvalve.engine.guards.beliefs import Beliefs
+from checkvalve.engine.guards.state import Refetch
+from checkvalve.engine.guards.workflows import Machines
 from checkvalve.engine.ports import NotSent, Response, Upstream
-from checkvalve.engine.refetch import Refetch
 from checkvalve.engine.refusing import refusal_for
-from checkvalve.engine.routing import Route, find_route
+from checkvalve.engine.request.matching import Matcher
+from checkvalve.engine.request.routing import Route, find_route
 from checkvalve.engine.turn import Turn
+from checkvalve.engine.upstream.own_requests import OwnReads
 from checkvalve.policy.expressions import EvaluationError
 from checkvalve.policy.functions import as_ref
 from checkvalve.policy.model import Policy

@@ -12,7 +12,7 @@ from checkvalve.core.errors import Unreadable
 from checkvalve.core.masking import MASK, Masker
 from checkvalve.core.values import rough_duration, shown
 from checkvalve.core.verdicts import Decision, Verdict
-from checkvalve.engine.intake import is_in_shadow
+from checkvalve.engine.request.parse import is_in_shadow
 from checkvalve.engine.turn import Turn
 from checkvalve.policy.expressions import EvaluationError, Expression, Failed, Reads
 from checkvalve.policy.functions import as_ref

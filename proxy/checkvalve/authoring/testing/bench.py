@@ -12,15 +12,15 @@ from checkvalve.authoring.testing.clock import MemoryStore
 from checkvalve.core.call import Caller
 from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER, Bounds, Headers, Reply, Request
 from checkvalve.core.spine import Share
+from checkvalve.engine.admin.runs import RunAdmin
 from checkvalve.engine.context import Context
-from checkvalve.engine.events import Event
-from checkvalve.engine.limits import Limits
+from checkvalve.engine.guards.limits import Limits
 from checkvalve.engine.observing import Handled
 from checkvalve.engine.pipeline import Engine
 from checkvalve.engine.ports import Nobody, Upstream
 from checkvalve.engine.recovery import SWEEP_EVERY, Recovery
-from checkvalve.engine.run_admin import RunAdmin
 from checkvalve.engine.turn import Turn
+from checkvalve.eventlog.events import Event
 from checkvalve.policy.model import Policy
 from checkvalve.store.vault import Vault
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checkvalve.authoring.testing.comparing import is_failure
-from checkvalve.engine.events import Event
+from checkvalve.eventlog.events import Event
 from checkvalve.policy.checks import Expectation
 from checkvalve.policy.model import Api, Policy
 

@@ -14,7 +14,7 @@ from checkvalve.core.address import BaseUrl
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.core.values import ABSENT, dig
 from checkvalve.core.verdicts import Ref
-from checkvalve.engine.events import Event
+from checkvalve.eventlog.events import Event
 from checkvalve.policy.model import Policy
 from checkvalve.policy.routes import PROTOCOLS
 

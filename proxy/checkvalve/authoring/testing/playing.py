@@ -20,8 +20,8 @@ from checkvalve.core.http import Bounds, Reply, Request
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import as_text, parse_duration, shown
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine.events import Event
-from checkvalve.engine.review import Review, revision
+from checkvalve.engine.admin.review import Review, revision
+from checkvalve.eventlog.events import Event
 from checkvalve.policy.workflows import moved
 
 Data = dict[str, Any]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from checkvalve.core.errors import CheckvalveError, NotFound
-from checkvalve.engine.events import Event, repeated_call
+from checkvalve.eventlog.events import Event, repeated_call
 
 
 @dataclass(frozen=True)

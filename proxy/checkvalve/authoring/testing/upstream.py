@@ -14,7 +14,7 @@ from checkvalve.core.errors import Unreadable
 from checkvalve.core.http import Bounds, Headers, Reply, Request
 from checkvalve.core.values import as_text, compact, dig
 from checkvalve.engine.ports import Broken, NotSent, Response
-from checkvalve.engine.routing import find_route
+from checkvalve.engine.request.routing import find_route
 from checkvalve.policy.model import Policy
 from checkvalve.policy.routes import Router
 from checkvalve.policy.templates import map_leaves

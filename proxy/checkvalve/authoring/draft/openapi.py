@@ -1,0 +1,271 @@
+"""Drafts a policy from an OpenAPI 3 or Swagger 2 description."""
+
+import fnmatch
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from checkvalve.authoring.draft.model import (
+    Draft,
+    Endpoint,
+    api_name,
+    base_url,
+    erases,
+    identifier,
+    is_destructive,
+    is_plain_name,
+    last_parameter,
+    passes_as,
+    singular,
+    unused,
+    words,
+)
+from checkvalve.authoring.draft.openapi_schemas import (
+    References,
+    Schema,
+    both,
+    is_true,
+    mapping,
+    sequence,
+    types,
+)
+from checkvalve.authoring.draft.resources import pair_resources
+from checkvalve.core.address import BaseUrl
+from checkvalve.core.errors import CheckvalveError, UsageError
+from checkvalve.policy.document import Document, PolicyError
+from checkvalve.policy.routes import READ_METHODS, Router
+from checkvalve.policy.shape import suggestion
+from checkvalve.wire.payload import FORM, MULTIPART, is_json
+
+_METHODS = ("get", "head", "post", "put", "patch", "delete")
+_VERB_NAMES = {"action", "verb", "command", "operation", "op", "method"}
+
+
+def from_openapi(file: str, url: BaseUrl | None, only: Sequence[str] = ()) -> Draft:
+    description = _Description(_read(file))
+    title = str(mapping(description.data.get("info")).get("title", ""))
+    everything = Draft("", [], "")
+    everything.take(description.endpoints())
+    if not everything.endpoints:
+        raise CheckvalveError(f"{file} describes no operation that a policy can name")
+    endpoints = _narrowed(everything.endpoints, only)
+    urls = description.upstreams(url, endpoints)
+    origin = f"Drafted from the OpenAPI description of {title[:100] or Path(file).name}."
+    draft = Draft(api_name(urls[0], title), list(map(str, urls)), origin, endpoints)
+    pair_resources(draft, [endpoint for endpoint in everything.endpoints if endpoint.is_read])
+    draft.notes = everything.notes
+    for reference in sorted(description.references.lost):
+        draft.notes.append(f"{reference} is not in the file, so what it describes is not checked.")
+    return draft
+
+
+def _read(file: str) -> dict[str, Any]:
+    try:
+        content = Path(file).read_bytes()
+    except OSError as error:
+        hint = "; download it first" if re.match("https?:", file) else ""
+        raise CheckvalveError(f"cannot read {file}: {error.strerror}{hint}") from None
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError):
+        data = _read_yaml(file, content)
+    version = str(mapping(data).get("openapi") or mapping(data).get("swagger"))
+    if not version.startswith(("2", "3")):
+        raise CheckvalveError(f"{file} is no OpenAPI description: it has no `openapi` or `swagger`")
+    return mapping(data)
+
+
+def _read_yaml(file: str, content: bytes) -> Any:
+    try:
+        document = Document(file, content, lenient=True)
+    except PolicyError as error:
+        last = error.mistakes[-1]
+        raise CheckvalveError(f"{file}:{last.line}:{last.column}: {last.cause}") from None
+    if mistakes := [m for m in document.mistakes if "second document" in m.cause]:
+        raise CheckvalveError(f"{file}:{mistakes[0].line}: {mistakes[0].cause}")
+    return document.data
+
+
+def _narrowed(endpoints: list[Endpoint], only: Sequence[str]) -> list[Endpoint]:
+    selectors = [part.strip() for text in only for part in text.split(",") if part.strip()]
+    if not selectors:
+        return endpoints
+    chosen: set[Endpoint] = set()
+    for selector in selectors:
+        if not (found := [e for e in endpoints if _is_selected(e, selector.lower())]):
+            tags = sorted({tag for endpoint in endpoints for tag in endpoint.tags[1:]})
+            hint = suggestion(selector, tags) if tags else ""
+            raise UsageError(f"--only {selector} is no tag, operation id or path. {hint}".strip())
+        chosen.update(found)
+    router: Router[Endpoint] = Router()
+    for endpoint in chosen:
+        router.add(endpoint.pattern, endpoint)
+    return [e for e in endpoints if e in chosen or passes_as(router, e)]
+
+
+def _is_selected(endpoint: Endpoint, selector: str) -> bool:
+    path = endpoint.path.replace("...}", "}").lower()
+    names = [*endpoint.tags, endpoint.name, path, f"{endpoint.method} {path}"]
+    if selector.startswith("/") and f"{path}/".startswith(selector.rstrip("/") + "/"):
+        return True
+    return any(fnmatch.fnmatchcase(name.lower(), selector) for name in names)
+
+
+class _Description:
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.data = data
+        self.references = References(data)
+        self._own_servers: dict[Endpoint, list[Any]] = {}
+
+    def upstreams(self, given: BaseUrl | None, endpoints: list[Endpoint]) -> list[BaseUrl]:
+        servers = [_server_url(server) for server in sequence(self.data.get("servers"))]
+        if "swagger" in self.data:
+            schemes = sequence(self.data.get("schemes"))
+            scheme = "http" if "http" in schemes and "https" not in schemes else "https"
+            host = f"{scheme}://{self.data['host']}" if self.data.get("host") else ""
+            servers = [host + str(self.data.get("basePath") or "")]
+        if given:
+            is_relative = servers and servers[0].startswith("/") and not given.path
+            servers = [str(given) + servers[0] if is_relative else str(given)]
+        else:
+            servers += [_server_url(s) for e in endpoints for s in self._own_servers[e]]
+        urls: dict[tuple[str, str], BaseUrl] = {}
+        problem = "it names none"
+        for text in servers:
+            try:
+                url = base_url(text)
+                urls.setdefault((url.site, url.path), url)
+            except ValueError as error:
+                public = re.sub(r"//.*@", "//", text).partition("?")[0]
+                problem = f"in {public[:100]!r}: {error}" if text else problem
+        if not urls:
+            raise UsageError(f"the description has no usable server ({problem}); give --url URL")
+        return list(urls.values())
+
+    def endpoints(self) -> Iterator[Endpoint]:
+        for path, given in mapping(self.data.get("paths")).items():
+            item = self.references.follow(given)
+            for method, operation in item.items() if not path.startswith("x-") else ():
+                if method.lower() in _METHODS and isinstance(operation, dict):
+                    yield self._endpoint(method.upper(), path, item, operation)
+
+    def _endpoint(
+        self, method: str, path: str, item: dict[str, Any], operation: dict[str, Any]
+    ) -> Endpoint:
+        listed = sequence(item.get("parameters")) + sequence(operation.get("parameters"))
+        by_place = {
+            (str(parameter.get("in")), str(parameter.get("name"))): parameter
+            for parameter in map(self.references.follow, listed)
+        }
+        given_id = str(operation.get("operationId") or "")
+        reply = self._reply(operation)
+        about = str(operation.get("summary") or operation.get("description") or "")
+        is_read = method in READ_METHODS and not erases(path, given_id)
+        says_so = erases("", *map(singular, words(about)[:1]))  # "Deletes every item."
+        endpoint = Endpoint(
+            name=given_id or f"{method} {path}",
+            method=method,
+            path=_template(path, by_place),
+            is_read=is_read,
+            about=[about],
+            schema=self._schema(operation, by_place),
+            query=frozenset(name for place, name in by_place if place == "query"),
+            tags=(given_id, *map(str, sequence(operation.get("tags")))),
+            is_destructive=not is_read and (says_so or is_destructive(method, path, given_id)),
+            is_list="array" in types(self.references.simplified(reply, 0)),
+            reply_fields=self.references.plain_fields(reply) if method == "GET" else None,
+        )
+        if _VERB_NAMES & set(words(last := last_parameter(endpoint.path))[-1:]):
+            endpoint.maybe_verb = last
+        self._own_servers[endpoint] = sequence(operation.get("servers") or item.get("servers"))
+        return endpoint
+
+    def _reply(self, operation: dict[str, Any]) -> Any:
+        responses = mapping(operation.get("responses"))
+        reply = self.references.follow(responses.get("200") or responses.get("2XX"))
+        return reply.get("schema") or _fields_content(reply).get("schema")
+
+    def _schema(
+        self, operation: dict[str, Any], parameters: dict[tuple[str, str], dict[str, Any]]
+    ) -> Schema | None:
+        """Of `args`: the query and the body's fields together."""
+        request = self.references.follow(operation.get("requestBody"))
+        given = _fields_content(request)
+        if request.get("content") and not given:
+            return None  # a body such as a file, which must not be read as fields
+        for (place, _), parameter in parameters.items():
+            if place == "body":
+                request = given = parameter
+        body = _as_args(self.references.simplified(given.get("schema")))
+        if request.get("required") is False:
+            body = {key: value for key, value in body.items() if key not in ("required", "anyOf")}
+        fields = {
+            name: parameter
+            for (place, name), parameter in parameters.items()
+            if place in ("query", "formData") and re.fullmatch(r"[^\[\]]{1,100}", name)
+        }
+        beside: Schema = {}
+        if required := [name for name, field in fields.items() if is_true(field.get("required"))]:
+            beside["required"] = required
+        if fields:
+            beside["properties"] = {name: self._field(field) for name, field in fields.items()}
+        if self._has_key_in_query():
+            body.pop("additionalProperties", None)
+        schema = both(body, beside)
+        return {"type": "object", **schema} if schema else None
+
+    def _field(self, parameter: dict[str, Any]) -> Schema:
+        schema = self.references.simplified(parameter.get("schema", parameter))
+        # Lists and mappings have many spellings in a query, such as a,b.
+        return {} if {"array", "object"} & set(types(schema)) or "anyOf" in schema else schema
+
+    def _has_key_in_query(self) -> bool:
+        schemes = mapping(self.data.get("components")).get("securitySchemes")
+        schemes = mapping(schemes or self.data.get("securityDefinitions"))
+        return any(mapping(scheme).get("in") == "query" for scheme in schemes.values())
+
+
+def _as_args(body: Schema) -> Schema:
+    """Only an object's fields are in `args`; for any other body it is empty."""
+    if set(types(body)) - {"object"}:
+        return {"properties": body["properties"]} if "properties" in body else {}
+    args: Schema = {
+        k: body[k] for k in ("required", "properties", "additionalProperties") if k in body
+    }
+    choices = [_as_args(choice) for choice in body.get("anyOf", ())]
+    if choices and all(choices):
+        args["anyOf"] = [both(choice, {"type": "object"}) for choice in choices]
+    return args
+
+
+def _fields_content(message: dict[str, Any]) -> dict[str, Any]:
+    for label, content in mapping(message.get("content")).items():
+        kind = label.partition(";")[0].strip().lower()
+        if is_json(kind) or kind in (FORM, MULTIPART, "*/*"):
+            return mapping(content) or {"schema": {}}
+    return {}
+
+
+def _server_url(server: Any) -> str:
+    variables = mapping(mapping(server).get("variables"))
+
+    def default(found: re.Match[str]) -> str:
+        return str(mapping(variables.get(found[1])).get("default", found[0]))
+
+    return re.sub(r"\{([^{}]*)\}", default, str(mapping(server).get("url", "")))
+
+
+def _template(path: str, parameters: dict[tuple[str, str], dict[str, Any]]) -> str:
+    """With a name for each parameter that an expression can use."""
+    long = [n for (at, n), p in parameters.items() if at == "path" and p.get("x-multi-segment")]
+    names: list[str] = []
+
+    def renamed(found: re.Match[str]) -> str:
+        name = found[1] if is_plain_name(found[1]) else identifier(found[1], "id")
+        names.append(unused(name, names))
+        takes_rest = [found[1]] == long[-1:] and f"/{found[0]}/" in f"{path}/"
+        return f"{{{names[-1]}{'...' if takes_rest else ''}}}"
+
+    return re.sub(r"\{([^{}/]*)\}", renamed, path).replace(" ", "%20")

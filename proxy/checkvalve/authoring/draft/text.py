@@ -1,0 +1,179 @@
+"""Writes a draft as commented YAML. Text from outside only ever lands in a comment or a value."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from checkvalve.authoring.draft.model import (
+    ERASING_WORDS,
+    Ceiling,
+    Draft,
+    Endpoint,
+    Resource,
+    selector,
+)
+from checkvalve.core.masking import printable
+from checkvalve.policy.document import SCALARS
+from checkvalve.policy.routes import READ_METHODS
+
+_WIDTH = 110
+_LONGEST_COMMENT = 300
+_MOST_NOTES = 30
+_PLAIN = re.compile(r"[A-Za-z_][\w./-]*( [\w./-]+)*", re.ASCII)
+_VERBS = "|".join((*ERASING_WORDS, "cancel", "revoke", "reset", "refund"))
+_READS_AS_TEXT = yaml.resolver.Resolver()
+_EXAMPLE = """\
+# Name each write that may pass. `checkvalve learn` drafts this from recorded traffic.
+# actions:
+#   refund:
+#     match: POST /refunds
+#     rules:
+#       - hold: args.amount > 10000
+#         reason: A refund of more than 100.00 needs a person."""
+
+
+def comment(text: str, indent: int = 0) -> list[str]:
+    line = printable(" ".join(text.split()))
+    line = line.replace("yaml-language-server", "yaml language server")  # editors obey that one
+    line = line if len(line) <= _LONGEST_COMMENT else line[:_LONGEST_COMMENT] + "…"
+    start = " " * indent + "# "
+    return textwrap.wrap(line, _WIDTH, initial_indent=start, subsequent_indent=start)
+
+
+def _scalar(value: Any, *, in_flow: bool) -> str:
+    if not isinstance(value, str):
+        return yaml.safe_dump(value).partition("\n")[0] if type(value) is float else _word(value)
+    is_simple = _PLAIN.fullmatch(value) or (
+        not in_flow and re.fullmatch(r"[A-Za-z](?:(?!: | #)[ -~])*(?<![ :])", value)
+    )
+    resolved = _READS_AS_TEXT.resolve(yaml.ScalarNode, value, (True, False))  # type: ignore[no-untyped-call]
+    is_special = any(re.fullmatch(pattern, value) for pattern, _ in SCALARS.values())
+    if is_simple and resolved.endswith(":str") and not is_special:
+        return value
+    text = value.encode(errors="replace").decode()
+    quoted = yaml.safe_dump(text, default_style='"', width=2**30, allow_unicode=text.isprintable())
+    return quoted.rstrip("\n")
+
+
+def _word(value: Any) -> str:
+    return "null" if value is None else str(value).lower()
+
+
+def flow(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{flow(k)}: {flow(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(flow, value)) + "]"
+    return _scalar(value, in_flow=True)
+
+
+def entry(key: str, value: Any, indent: int = 0, *, is_open: bool = False) -> Iterator[str]:
+    """On one line if it fits there and is not `is_open`."""
+    start = f"{' ' * indent}{_scalar(key, in_flow=False)}:"
+    if not isinstance(value, dict | list):
+        yield f"{start} {_scalar(value, in_flow=False)}"
+        return
+    line = f"{start} {flow(value)}"
+    can_open = value and (isinstance(value, dict) or all(isinstance(v, dict) for v in value))
+    if not can_open or (len(line) <= _WIDTH and not is_open):
+        yield line
+        return
+    yield start
+    for item in [value] if isinstance(value, dict) else value:
+        depth = indent + (2 if item is value else 4)
+        lines = [line for k, v in item.items() for line in entry(k, v, depth)] or [
+            " " * depth + "{}"
+        ]
+        yield lines[0] if item is value else f"{' ' * (indent + 2)}- {lines[0].lstrip()}"
+        yield from lines[1:]
+
+
+def policy_text(draft: Draft) -> str:
+    lines = comment(f'{draft.origin} Read it before you enforce it; look for "Tune".')
+    for note in draft.notes[:_MOST_NOTES]:
+        lines += comment(note)
+    if len(draft.notes) > _MOST_NOTES:
+        lines += comment(f"And {len(draft.notes) - _MOST_NOTES} more such notes.")
+    upstream = draft.upstreams if len(draft.upstreams) > 1 else draft.upstreams[0]
+    lines += ["version: 1", *entry("api", draft.api), *entry("upstream", upstream)]
+    lines += ["", "# Tune: what happens to a call that no action names: allow, hold or block."]
+    lines += ["unmatched: {read: allow, write: hold}"]
+    if draft.resources:
+        lines += [
+            "",
+            "# Fetched again just before a write. If a watched field has changed since the",
+        ]
+        lines += ["# agent read it, the write is refused as stale.", "resources:"]
+        lines += [line for item in draft.resources.items() for line in _resource(*item)]
+    if draft.endpoints:
+        lines += ["", "# The first that matches is the call's action. A retry is not sent again."]
+        lines += ["actions:", *[line for e in draft.endpoints for line in ("", *_action(e))][1:]]
+    else:
+        lines += ["", _EXAMPLE]
+    if limits := [line for endpoint in draft.endpoints for line in _limits(endpoint)]:
+        lines += ["", "# Tune: each is at least twice the most that was seen.", "limits:", *limits]
+    return "\n".join(lines) + "\n"
+
+
+def _resource(name: str, resource: Resource) -> Iterator[str]:
+    yield f"  {flow(name)}:"
+    yield from entry("read", resource.read.request, 4)
+    if not resource.read.is_http:
+        yield from entry("args", {param: f"{{{param}}}" for param in resource.params}, 4)
+        yield "    # Tune: an error from this tool stops the write, unless `missing` names it."
+    if resource.is_guess or not resource.watch:
+        yield "    # Tune: its reply is not known. Watch the fields that a write depends on."
+    yield from entry("watch", resource.watch, 4)
+
+
+def _action(endpoint: Endpoint) -> Iterator[str]:
+    for text in endpoint.about:
+        yield from comment(text, 2)
+    yield f"  {flow(endpoint.name)}:"
+    yield from entry("match", endpoint.request, 4)
+    if endpoint.method != "graphql" and endpoint.is_read != (endpoint.method in READ_METHODS):
+        yield f"    effect: {'read' if endpoint.is_read else 'write'}"
+    if endpoint.schema:
+        yield from entry("schema", endpoint.schema, 4)
+    if endpoint.state:
+        yield from entry("state", endpoint.state, 4, is_open=True)
+    rules = [_ceiling_rule(endpoint, ceiling) for ceiling in endpoint.ceilings]
+    if rules:
+        yield "    # Tune: the largest that was seen, rounded up."
+    if endpoint.checks_verb:
+        part = selector("path", endpoint.maybe_verb)
+        condition = f"{part}.matches('(?i)(^|[^a-z])({_VERBS})')"
+        rules.append({"hold": condition, "reason": "This path ends in a destructive verb."})
+    if endpoint.is_destructive:
+        rules.append({"hold": True, "reason": "This may be hard to undo, so it needs a person."})
+        yield "    # Tune: give a condition in place of `true`, to let the harmless cases pass."
+    if rules:
+        yield from entry("rules", rules, 4, is_open=True)
+
+
+def _ceiling_rule(endpoint: Endpoint, ceiling: Ceiling) -> dict[str, Any]:
+    given = "" if ceiling.field in endpoint.required else f"has(args.{ceiling.field}) && "
+    point = ".0" if ceiling.value.startswith("double") else ""
+    return {
+        "hold": f"{given}{ceiling.value} > {ceiling.each}{point}",
+        "reason": f"More than {ceiling.each} as `{ceiling.field}` needs a person.",
+    }
+
+
+def _limits(endpoint: Endpoint) -> Iterator[str]:
+    name = endpoint.name
+    if endpoint.hourly:
+        limit = {"actions": [name], "max": endpoint.hourly, "window": "1h", "then": "hold"}
+        yield from entry(f"{name}_per_hour", limit, 2)
+    for ceiling in endpoint.ceilings:
+        total = ceiling.value
+        if ceiling.field not in endpoint.required:
+            total = f"has(args.{ceiling.field}) ? dyn({total}) : dyn(0)"
+        if ceiling.daily:
+            limit = {"actions": [name], "sum": total, "max": ceiling.daily}
+            yield from entry(
+                f"{name}_{ceiling.field}_per_day", limit | {"window": "24h", "then": "hold"}, 2
+            )

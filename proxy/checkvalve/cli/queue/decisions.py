@@ -1,0 +1,43 @@
+"""Sends a reviewer's decision, and puts what came of it into words."""
+
+from checkvalve.admin_client import AdminClient
+from checkvalve.cli.options import operator
+from checkvalve.cli.queue.items import Item
+
+
+def decide(client: AdminClient, call_id: str, verb: str, **body: str) -> Item:
+    item: Item = client.post(
+        "queue", call_id, verb, body={**body, "reviewer": operator()}, timeout=None
+    )
+    return item
+
+
+def awaits_others(item: Item) -> bool:
+    return bool(item["state"] == "held" and item["approvers"])
+
+
+def awaits_retry(item: Item) -> bool:
+    return bool(item["state"] == "approved" and item["release"] == "retry")
+
+
+def outcome(item: Item) -> str:
+    reason = item["reason"]
+    if awaits_others(item):
+        approvers = ", ".join(item["approvers"])
+        return f"approved by {approvers}. Not sent yet: it still needs {item['needs']}."
+    if item["state"] == "denied":
+        return "denied, and not sent."
+    if awaits_retry(item):
+        return "approved. It is sent when the agent next makes the same call."
+    if item["verdict"] == "unverified":
+        return f"sent, and unverified. {reason}"
+    if item["state"] == "applied":
+        return f"sent and applied; {item['api']} answered {item['status']}."
+    if item["verdict"]:
+        return f"not sent: {item['verdict']}. {reason}"
+    return {
+        "failed": f"sent, and failed. {reason}",
+        "unknown": f"sent, and its outcome is unknown. {reason} It stays in the queue.",
+        "held": f"not sent: held again. {reason}",
+        "approved": f"approved, but not sent yet. {reason} It is sent once that is over.",
+    }.get(item["state"], f"{item['state']}. {reason}")

@@ -1,0 +1,211 @@
+"""Finds a call's action, for each operation in the request and each way to read it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from checkvalve.core.address import Segments, literal_segments, loose_segments, plain_segments
+from checkvalve.core.call import Call, Scope
+from checkvalve.core.errors import Unreadable
+from checkvalve.core.values import canonical
+from checkvalve.core.verdicts import Refusal, Verdict
+from checkvalve.engine.request.routing import Route
+from checkvalve.engine.turn import Sighting
+from checkvalve.policy.model import Action, Outcome
+from checkvalve.policy.routes import READ_METHODS
+from checkvalve.policy.schemas import check_args
+from checkvalve.wire.payload import Payload
+from checkvalve.wire.protocols.base import PLAIN, Message
+
+
+@dataclass(slots=True)
+class Match:
+    call: Call  # the main reading, with the others attached
+    action: Action  # says how the request as a whole is deduplicated and settled
+    message: Message
+    sightings: list[Sighting] = field(default_factory=list)
+
+
+def is_odd(path: str) -> bool:
+    return any(mark in path for mark in ("%", ";", "\\", ".."))
+
+
+class Matcher:
+    def __init__(self, route: Route, payload: Payload) -> None:
+        self._api, self._base, self._payload = route.api, route.base, payload
+
+    def match(self, call: Call, message: Message) -> Match:
+        """One enforced operation or reading is enough for the whole request to be enforced."""
+        found = self._match(call, message)
+        calls = [found.call, *found.call.other_readings]
+        found.call.shadow = all(self._action(reading).shadow for reading in calls)
+        found.call.misfit = next((reading.misfit for reading in calls if reading.misfit), None)
+        if found.call.misfit and not found.call.shadow:
+            raise found.call.misfit
+        return found
+
+    def _match(self, call: Call, message: Message) -> Match:
+        if message.problem:
+            raise message.problem
+        plain = self._base.below(plain_segments(call.request.path))
+        overrides = [m for m in self._payload.method_overrides() if m != call.method]
+        is_simple = not overrides and call.method != "HEAD" and not is_odd(call.request.path)
+        if is_simple and not message.operations:
+            sightings = self._read_as(call, plain)
+            return Match(call, self._action(call), message, sightings)
+
+        parts = [replace(call, operation=operation) for operation in message.operations]
+        sightings = [
+            s for part in parts for s in self._read_as(part, plain, by_path=not message.is_guess)
+        ]
+        if message.is_guess:
+            parts, sightings = [part for part in parts if part.action], []
+            message = message if parts else PLAIN
+        readings = [replace(call, method=method) for method in overrides]
+        if not parts or message.is_guess:
+            readings.append(replace(call))
+        for reading in readings:
+            seen = self._read_as(reading, plain)
+            sightings = [] if overrides else sightings + seen
+        readings += [] if is_simple else self._guesses(call, plain, overrides, parts + readings)
+        return self._combine(parts, readings, message, sightings)
+
+    def _guesses(
+        self, call: Call, plain: Segments | None, overrides: list[str], known: list[Call]
+    ) -> list[Call]:
+        """Only some servers would route it so, and so these count only if an action names them."""
+        paths = {
+            self._base.below(read(call.request.path)) for read in (loose_segments, literal_segments)
+        }
+        odd = sorted(path for path in paths if path and path != plain)
+        routes = [(method, path) for method in (*overrides, call.method) for path in odd]
+        if call.method == "HEAD" and plain is not None and not any(r.operation for r in known):
+            routes.append(("GET", plain))
+        guesses: list[Call] = []
+        for method, path in routes:
+            guess = replace(call, method=method)
+            self._read_as(guess, path)
+            if guess.action and all(guess.action != other.action for other in known + guesses):
+                guesses.append(guess)
+        return guesses
+
+    def _action(self, call: Call) -> Action:
+        return self._api.default_action if call.action is None else self._api.actions[call.action]
+
+    def _combine(
+        self, parts: list[Call], readings: list[Call], message: Message, sightings: list[Sighting]
+    ) -> Match:
+        """`parts` all happen. Of `readings`, at most one does."""
+
+        def weight(call: Call) -> tuple[Any, ...]:
+            action = self._action(call)
+            window = action.dedupe.window if action.dedupe else 0
+            return call.effect == "write", window, bool(action.state), call.action is not None
+
+        main = max([*parts, *readings], key=weight)
+        main.other_readings = [part for part in parts if part is not main] + [
+            r for r in readings if r is not main and (r.action is None or r.action != main.action)
+        ]
+        action = self._action(main)
+        writes = [part for part in parts if part.effect == "write"]
+        if message.is_batch and len(parts) > 1:  # a read-back gives one reply, not one for each
+            action = replace(action, reconcile=None)
+        if len(writes) > 1:
+            self._refuse_repeats(writes)
+            # One call's read-back, key or conditions say nothing about the others in the request.
+            action = replace(
+                action,
+                reconcile=None,
+                upstream_key=None,
+                outcome=Outcome(),
+                dedupe=action.dedupe
+                and replace(action.dedupe, ignore=self._ignored_by_all(writes)),
+                idempotent=all(self._action(part).idempotent for part in writes),
+                repeatable=all(self._action(part).repeatable for part in writes),
+            )
+        return Match(main, action, message, sightings if main.effect == "read" else [])
+
+    def _ignored_by_all(self, writes: list[Call]) -> tuple[str, ...]:
+        rules = [self._action(part).dedupe for part in writes]
+        return tuple(
+            sorted(set.intersection(*(set(rule.ignore if rule else ()) for rule in rules)))
+        )
+
+    def _refuse_repeats(self, writes: list[Call]) -> None:
+        said = set()
+        for part in writes:
+            assert part.operation
+            words = (part.operation.name, canonical(part.operation.args))
+            if part.operation.name and words in said and not self._action(part).repeatable:
+                reason = f"The request holds the same write, {part.operation}, more than once."
+                raise Refusal(Verdict.INVALID, reason)
+            said.add(words)
+
+    def _inputs(self, call: Call, needed: Any, action: Action | None = None) -> Scope:
+        schema = action.validator.schema if action and action.validator else None
+        if call.operation is None or call.operation.args is None:
+            return self._payload.inputs(needed, schema)
+        return {**self._payload.inputs(set(needed) - {"args"}), "args": call.operation.args}
+
+    def _read_as(
+        self, call: Call, segments: Segments | None, *, by_path: bool = True
+    ) -> list[Sighting]:
+        """Fills in the call's action, inputs and effect, and checks its schema."""
+        operation = call.operation
+        call.effect = "read" if call.method in READ_METHODS else "write"
+        if operation:
+            call.effect, call.needs_no_action = operation.effect, operation.plumbing
+        if segments is None:
+            call.path = "/" + "/".join(plain_segments(call.request.path))
+            call.inputs = {**self._inputs(call, ()), "path": {}}
+            return []
+        call.path = "/" + "/".join(segments)
+        # Rules for the endpoint as a whole must not keep a client from connecting.
+        where = segments if by_path and not call.needs_no_action else None
+        action = self._first_action(call, where)
+        sightings = self._sightings(call, where) if self._api.resources else []
+        # A list is known by its path alone, which on POST may be that of every write.
+        by_name = operation and operation.args is not None
+        if any(not s.listing or by_name or call.effect == "read" for s in sightings):
+            call.effect, call.needs_no_action = "read", True
+        if action:
+            call.effect = action.effect or call.effect
+            if action.validator:
+                self._check_schema(call, action)
+        return sightings if call.effect == "read" else []
+
+    def _check_schema(self, call: Call, action: Action) -> None:
+        try:
+            check_args(action.validator, call.args, self._api.masker)
+        except (Unreadable, Refusal) as misfit:
+            if not action.shadow:
+                raise
+            call.misfit = misfit
+
+    def _first_action(self, call: Call, segments: Segments | None) -> Action | None:
+        for action, params in self._api.action_router.find(call.method, segments, call.operation):
+            call.action = action.name
+            needed = action.when.reads if action.when else action.reads
+            call.inputs = {**self._inputs(call, needed, action), "path": params}
+            if action.when is None:
+                return action
+            if action.when.holds(call.scope()):
+                call.inputs.update(self._inputs(call, action.reads, action))
+                return action
+        needed = self._api.default_action.reads if call.effect == "write" else frozenset()
+        call.action, call.inputs = None, {**self._inputs(call, needed), "path": {}}
+        return None
+
+    def _sightings(self, call: Call, segments: Segments | None) -> list[Sighting]:
+        operation = call.operation
+        if operation and operation.protocol == "graphql" and operation.effect == "write":
+            return []  # a mutation may have a query's name
+        # An operation's arguments are not the HTTP fields that a path's read is recognised by.
+        by_path = None if operation and operation.args is not None else segments
+        sightings = []
+        for (resource, listing), path in self._api.resource_router.find(
+            call.method, by_path, operation
+        ):
+            params = () if listing else resource.read.recognise(path, call.args)
+            if params is not None:
+                sightings.append(Sighting(resource, listing, path, params, operation))
+        return sightings

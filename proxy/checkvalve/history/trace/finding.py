@@ -1,0 +1,105 @@
+"""Finds the calls of a run, or one call with those that explain it. Neither scans the log."""
+
+import contextlib
+from typing import Any
+
+from checkvalve.core.errors import NotFound
+from checkvalve.core.lifecycle import State
+from checkvalve.engine.guards.freezes import lineage
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.ledger import Ledger
+from checkvalve.eventlog import events
+from checkvalve.history.reading import entries, known_family, merged, parse
+from checkvalve.history.trace.calls import Event, View, fold, new_view
+from checkvalve.store.base import Store
+
+# `run` or `call`: what was asked for. `calls`, oldest first. `events`: what was done to the run.
+Trace = dict[str, Any]
+
+_LAST_KINDS = ("read", "replayed", "passed", "refused", "denied", "expired", "failed", "undone")
+_MOST_RELATED = 20
+_CLOCK_MARGIN = 1.0
+
+
+async def trace(store: Store, name: str) -> Trace:
+    if call := await _find_call(store, name):
+        return await _trace_call(store, call)
+    try:
+        runs = await known_family(store, name)
+    except NotFound:
+        raise NotFound(
+            f"the log has no run or call {name}; `checkvalve runs list` shows the runs"
+        ) from None
+    calls: dict[str, View] = {}
+    async for entry in merged(store, runs):
+        event = parse(entry)
+        if event["call"] not in calls:
+            calls[event["call"]] = new_view(event)
+        fold(calls[event["call"]], event)
+    oldest_first = sorted(calls.values(), key=lambda call: call["at"])
+    around = await _around(store, name, runs, oldest_first[0]["at"] if calls else 0)
+    return {"run": name, "calls": oldest_first, "events": around}
+
+
+async def _around(store: Store, run: str, family: list[str], began: float) -> list[Event]:
+    """Freezes, labels, rollbacks and workflow steps of the run, and of those above and below."""
+    runs = {*lineage(run), *family}
+    found = [parse(entry) async for entry in merged(store, list(map(events.around, runs)))]
+    found = [event for event in found if event["kind"] != "workflow" or event["run"] in family]
+    async for entry in entries(store, keys.OPERATORS, await store.log_before(began)):
+        if (event := parse(entry)).get("run") in (*runs, keys.OPERATORS):
+            found.append(event)
+    return sorted(found, key=lambda event: event["at"])
+
+
+async def _whereabouts(store: Store, call_id: str) -> tuple[str, float] | None:
+    """Its run, and a time before its first event."""
+    if not call_id.isascii():
+        return None
+    if mark := (await store.read([events.bookmark(call_id)]))[0]:
+        began, _, run = mark.value.decode().partition(" ")
+        return run, float(began)
+    record = await Ledger(store).get(call_id)  # an open call outlasts its first events
+    return (record.run, record.created_at) if record else None
+
+
+async def _find_call(store: Store, call_id: str, *, to_the_end: bool = True) -> View | None:
+    """Without `to_the_end`, it does not look on for the undoing of a call that was applied."""
+    if not (place := await _whereabouts(store, call_id)):
+        return None
+    view, mention = None, f'"call":"{call_id}"'.encode()
+    beyond = await store.log_before(place[1] - _CLOCK_MARGIN)
+    async with contextlib.aclosing(entries(store, place[0], beyond)) as log:
+        async for entry in log:
+            if mention not in entry.value or (event := parse(entry))["call"] != call_id:
+                continue
+            view = view or new_view(event)
+            fold(view, event, keep_facts=True)
+            if not to_the_end and event["kind"] in (*_LAST_KINDS, State.APPLIED):
+                break
+            if event["kind"] in ("read", "replayed", "refused") and not view["undoes"]:
+                break
+    return view
+
+
+async def _trace_call(store: Store, call: View) -> Trace:
+    calls = {call["id"]: call}
+
+    async def add(ids: list[str]) -> None:
+        for call_id in [name for name in ids if name not in calls][:_MOST_RELATED]:
+            if found := await _find_call(store, call_id, to_the_end=call_id == call["repeats"]):
+                calls[call_id] = found
+
+    await add(call["caused_by"])
+    if first := calls.get(call["repeats"]):
+        await add(first["caused_by"])
+    repeats = await store.log(tag=events.repeats_of(call["id"]), limit=_MOST_RELATED)
+    await add([parse(entry)["by"] for entry in repeats])
+    steps = []
+    if call.get("facts", {}).get("machines"):
+        beyond = await store.log_before(call["at"] - _CLOCK_MARGIN)
+        async for entry in entries(store, events.around(call["run"]), beyond):
+            if call["id"] in ((event := parse(entry)).get("call"), event.get("undoes")):
+                steps.append(event)
+    oldest_first = sorted(calls.values(), key=lambda view: view["at"])
+    return {"call": call["id"], "calls": oldest_first, "events": steps}

@@ -1,0 +1,187 @@
+"""The admin API. Everything but the health checks and the console's files needs a token.
+
+The admin token opens every route, a reviewer's opens the queue, and an agent's opens none.
+"""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from aiohttp import web
+
+from checkvalve.core.errors import NotFound, StoreError, UsageError, WrongState
+from checkvalve.core.lifecycle import State
+from checkvalve.engine.admin.review import Review
+from checkvalve.engine.admin.tokens import NoSuchToken, Tokens
+from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.recovery import Recovery
+from checkvalve.server.admin.access import Access, NotAllowed, UnknownToken, asker
+from checkvalve.server.admin.console.routes import ConsoleRoutes, add_browser_headers
+from checkvalve.server.admin.console.sessions import Sessions
+from checkvalve.server.admin.log import LogRoutes
+from checkvalve.server.admin.operations import OperationRoutes, text_fields
+from checkvalve.server.admin.tokens import TokenRoutes
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+_ERRORS: dict[type[Exception], int] = {
+    UsageError: 400,
+    UnknownToken: 401,
+    NotAllowed: 403,
+    NotFound: 404,
+    NoSuchToken: 404,
+    WrongState: 409,
+    StoreError: 503,
+}
+
+
+class Admin:
+    def __init__(
+        self,
+        engine: Engine,
+        recovery: Recovery,
+        tokens: Tokens,
+        token: str,
+        about: dict[str, Any],
+        stop: asyncio.Event,
+    ) -> None:
+        self._context = engine.context
+        self._review = Review(engine)
+        self._operations = OperationRoutes(engine)
+        self._log = LogRoutes(engine)
+        self._recovery = recovery
+        self._tokens = tokens
+        sessions = Sessions(engine.context)
+        self._access = Access(token, tokens, sessions)
+        self._console = ConsoleRoutes(engine, sessions)
+        self._about = about
+        self._stop = stop
+        self._attached: list[web.Request] = []
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard])
+        app.on_response_prepare.append(add_browser_headers)
+        app.add_routes(
+            [
+                web.get("/healthz", self._healthz),
+                web.get("/readyz", self._readyz),
+                web.get("/v1/openapi.json", self._describe),
+                web.get("/v1/server", self._server),
+                web.post("/v1/server/attach", self._attach),
+                web.post("/v1/server/release", self._release),
+                web.post("/v1/server/stop", self._stop_server),
+                web.get("/v1/queue", self._list),
+                web.get("/v1/queue/{id}", self._show),
+                web.post("/v1/queue/{id}/{verb:approve|deny|resolve}", self._decide),
+                web.get("/v1/runs/{run}/summary", self._summary),
+                *self._operations.routes(),
+                *self._log.routes(),
+                *self._console.routes(),
+                *TokenRoutes(self._tokens).routes(),
+            ]
+        )
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            await self._access.check(request)
+            with self._context.one_policy():
+                return await handler(request)
+        except tuple(_ERRORS) as problem:
+            prefix = "the store is down: " if isinstance(problem, StoreError) else ""
+            status = next(code for kind, code in _ERRORS.items() if isinstance(problem, kind))
+            headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+            return web.json_response(
+                {"error": f"{prefix}{problem}"}, status=status, headers=headers
+            )
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        return web.json_response({"ok": True})
+
+    async def _readyz(self, request: web.Request) -> web.Response:
+        problem = "the server is stopping" if self._stop.is_set() else None
+        try:
+            await self._recovery.probe()
+        except StoreError:
+            problem = "the store is down, so writes are refused"
+        return web.json_response(
+            {"ok": not problem, "reason": problem}, status=503 if problem else 200
+        )
+
+    async def _describe(self, request: web.Request) -> web.Response:
+        return web.json_response(await asyncio.to_thread(_description))
+
+    async def _server(self, request: web.Request) -> web.Response:
+        state = {"now": self._context.store.now(), "stopping": self._stop.is_set()}
+        return web.json_response(self._about | state)
+
+    async def _attach(self, request: web.Request) -> web.StreamResponse:
+        """`run` keeps this open, so that an on-demand server knows that it is in use."""
+        if self._stop.is_set():
+            raise WrongState("the server is stopping")
+        self._attached.append(request)
+        try:
+            response = web.StreamResponse()
+            await response.prepare(request)
+            while _is_connected(request) and not self._stop.is_set():
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._stop.wait(), 1)
+        finally:
+            self._attached.remove(request)
+        return response
+
+    async def stop_if_unused(self) -> bool:
+        idle = self._about["on_demand"] and await self._review.is_idle()
+        if idle and not any(map(_is_connected, self._attached)):
+            self._stop.set()
+        return self._stop.is_set()
+
+    async def _release(self, request: web.Request) -> web.Response:
+        return web.json_response({"stopping": await self.stop_if_unused()})
+
+    async def _stop_server(self, request: web.Request) -> web.Response:
+        self._stop.set()
+        return web.json_response({"stopping": True})
+
+    async def _list(self, request: web.Request) -> web.Response:
+        return web.json_response(await self._review.items())
+
+    async def _show(self, request: web.Request) -> web.Response:
+        return web.json_response(await self._review.show(request.match_info["id"]))
+
+    async def _decide(self, request: web.Request) -> web.Response:
+        body, sender = await text_fields(request), asker(request)
+        call_id, verb = request.match_info["id"], request.match_info["verb"]
+        who = sender.name(body.get("reviewer")), body.get("note", "")
+        if verb == "approve":
+            proven, shown = bool(sender.reviewer), body.get("revision", "")
+            item = await self._review.approve(call_id, *who, proven=proven, shown=shown)
+            return web.json_response(item)
+        if verb == "deny":
+            return web.json_response(await self._review.deny(call_id, *who))
+        if body.get("outcome") not in (State.APPLIED, State.FAILED):
+            raise UsageError("outcome must be applied or failed")
+        return web.json_response(await self._review.resolve(call_id, State(body["outcome"]), *who))
+
+    async def _summary(self, request: web.Request) -> web.Response:
+        try:
+            since = float(request.query.get("since", 0))
+        except ValueError:
+            raise UsageError("since must be a Unix time") from None
+        return web.json_response(await self._review.summary(request.match_info["run"], since))
+
+
+@functools.cache
+def _description() -> Any:
+    described = yaml.safe_load(Path(__file__).with_name("openapi.yaml").read_bytes())
+    return {**described, "servers": [{"url": ".."}]}  # wherever this was fetched from
+
+
+def _is_connected(request: web.Request) -> bool:
+    return request.transport is not None and not request.transport.is_closing()

@@ -1,0 +1,78 @@
+"""The admin routes for the event log."""
+
+import contextlib
+import json
+import logging
+import math
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from aiohttp import web
+
+from checkvalve.core.errors import CheckvalveError, UsageError
+from checkvalve.engine.pipeline import Engine
+from checkvalve.eventlog.verify import Verification
+from checkvalve.history import reading
+from checkvalve.history.trace.finding import trace
+
+log = logging.getLogger(__name__)
+
+
+class LogRoutes:
+    def __init__(self, engine: Engine) -> None:
+        self._store = engine.context.store
+        self._vault = engine.context.vault
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/v1/log", self._export),
+            web.get("/v1/log/size", self._size),
+            web.get("/v1/log/verify", self._verify),
+            web.get("/v1/trace/{run_or_id}", self._trace),
+        ]
+
+    async def _export(self, request: web.Request) -> web.StreamResponse:
+        since, until = _time(request, "since"), _time(request, "until")
+        pages = reading.pages(self._store, request.query.get("run"), since, until)
+        return await _json_lines(request, pages)
+
+    async def _size(self, request: web.Request) -> web.Response:
+        return web.json_response({"events": await self._store.log_size()})
+
+    async def _verify(self, request: web.Request) -> web.StreamResponse:
+        verification = Verification(self._store, self._vault, request.query.get("head", ""))
+        return await _json_lines(request, ([report] async for report in verification.run()))
+
+    async def _trace(self, request: web.Request) -> web.Response:
+        """The calls; with `?full=1`, an object that has operators' events beside them."""
+        found = await trace(self._store, request.match_info["run_or_id"])
+        return web.json_response(found if "full" in request.query else found["calls"])
+
+
+def _time(request: web.Request, name: str) -> float | None:
+    if name not in request.query:
+        return None
+    with contextlib.suppress(ValueError):
+        if math.isfinite(at := float(request.query[name])):
+            return at
+    raise UsageError(f"{name} must be a Unix time")
+
+
+async def _json_lines(
+    request: web.Request, pages: AsyncGenerator[list[Any], None]
+) -> web.StreamResponse:
+    async with contextlib.aclosing(pages):
+        page: list[Any] | None = await anext(pages)  # an error here still gets its status
+        response = web.StreamResponse(headers={"Content-Type": "application/jsonl"})
+        await response.prepare(request)
+        try:
+            while page is not None:
+                await response.write("".join(json.dumps(item) + "\n" for item in page).encode())
+                page = await anext(pages, None)
+        except ConnectionError:
+            pass  # the reader has had enough
+        except CheckvalveError as error:
+            log.warning("could not read the log to its end: %s", error)
+            if request.transport:
+                request.transport.close()  # with no last chunk, so that it cannot pass for whole
+    return response

@@ -1,0 +1,158 @@
+"""The gateway: hands each request to the engine, from its own port or from the interceptor."""
+
+import contextlib
+
+from aiohttp import web
+
+from checkvalve.core.call import DEFAULT_AGENT, Caller
+from checkvalve.core.errors import StoreError, Unreadable
+from checkvalve.core.http import Headers, Reply, Request
+from checkvalve.core.ids import new_id
+from checkvalve.core.values import compact
+from checkvalve.core.verdicts import Refusal, Verdict
+from checkvalve.engine.admin.tokens import Tokens
+from checkvalve.engine.observing import Handled
+from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.refusing import refusal_for
+from checkvalve.engine.request.routing import find_route
+from checkvalve.engine.send.relay import stamped
+from checkvalve.server.capacity.admission import Admission
+from checkvalve.server.capacity.connections import Lobby
+from checkvalve.server.gateway.client import HttpClient
+from checkvalve.server.gateway.upstream import HttpUpstream, wire_headers
+from checkvalve.server.note import (
+    AGENT_HEADER,
+    CHALLENGE,
+    NO_TOKEN,
+    NOTE_HEADER,
+    RUN_HEADER,
+    TOKEN_HEADER,
+    Note,
+)
+from checkvalve.server.proxy.destinations import own_port_refusal
+from checkvalve.wire.dialects import render
+from checkvalve.wire.payload import Payload
+
+STATE_PATH = "/_checkvalve/state"
+
+
+class Gateway:
+    def __init__(
+        self,
+        engine: Engine,
+        upstream: HttpUpstream,
+        note_secret: str,
+        tokens: Tokens | None,
+        admission: Admission,
+        lobby: Lobby,
+    ) -> None:
+        """With `tokens`, every request needs one."""
+        self._engine = engine
+        self._upstream = upstream
+        self._note_secret = note_secret
+        self._tokens = tokens
+        self._admission = admission
+        self._lobby = lobby
+        self.active = 0
+
+    async def public(self, incoming: web.BaseRequest) -> web.StreamResponse:
+        token = incoming.headers.get(TOKEN_HEADER, "")
+        return await self._serve(incoming, Note(incoming.remote or "", token=token))
+
+    async def private(self, incoming: web.BaseRequest) -> web.StreamResponse:
+        if not (note := Note.decode(incoming.headers.get(NOTE_HEADER, ""), self._note_secret)):
+            refusal = own_port_refusal()
+            note = Note("", refusal=(refusal.verdict, refusal.reason))
+        return await self._serve(incoming, note)
+
+    async def _serve(self, incoming: web.BaseRequest, note: Note) -> web.StreamResponse:
+        client = HttpClient(incoming, self._upstream)
+        headers = wire_headers(incoming.raw_headers)
+        request = Request(incoming.method, note.origin, incoming.raw_path, headers)
+        if incoming.body_exists:
+            request.body = client.body()
+        connection, ticket = incoming.transport, None
+        if connection:
+            self._lobby.call_began(connection)
+        self.active += 1
+        try:
+            caller = await self._identify(incoming, note)
+            # Refusing the interceptor's question would close tunnels whose token is good.
+            ticket = None if note.question else self._admission.enter(caller, request)
+        except Exception as error:
+            await self._turn_away(refusal_for(error), request, note, client)
+        else:
+            if ticket and ticket.must_queue:
+                await ticket.queue()
+            if note.question:
+                await client.send(Reply(204, Headers()))
+            elif not note.origin and request.path == STATE_PATH and request.method == "GET":
+                await client.send(await self._state(request, caller))
+            else:
+                upgrade = "websocket" in incoming.headers.get("Upgrade", "").lower()
+                await self._engine.handle(request, caller, client, websocket=upgrade)
+        finally:
+            self.active -= 1
+            if ticket:
+                self._admission.leave(ticket)
+            if connection:
+                self._lobby.call_ended(connection)
+        # With no response, the agent has left.
+        return web.Response(status=499) if client.response is None else client.response
+
+    async def _turn_away(
+        self, refusal: Refusal, request: Request, note: Note, client: HttpClient
+    ) -> None:
+        """The engine never sees the request, and the store is spared it."""
+        await client.send(_refusal(refusal, self._dialect(request, note)))
+        if not note.question:
+            now = self._engine.context.store.now()
+            handled = Handled(request.headers, None, refusal.verdict, refusal.status, now, now)
+            for observer in self._engine.observers:
+                observer(handled)
+
+    async def _identify(self, incoming: web.BaseRequest, note: Note) -> Caller:
+        agent, _, run = note.user.partition("+")
+        agent = agent or incoming.headers.get(AGENT_HEADER, "")
+        if self._tokens:
+            if not note.token:
+                raise Refusal(Verdict.BLOCKED, NO_TOKEN, status=407 if note.can_challenge else 403)
+            grant = await self._tokens.verify(note.token)
+            if not grant or grant.kind != "agent" or agent not in ("", grant.name):
+                reason = "The token is not this agent's, or it has expired or been revoked."
+                raise Refusal(Verdict.BLOCKED, reason)
+            agent = grant.name
+        if note.refusal:
+            raise Refusal(Verdict(note.refusal[0]), note.refusal[1])
+        run = run or incoming.headers.get(RUN_HEADER, "")
+        return Caller(agent or DEFAULT_AGENT, run or None, note.address)
+
+    def _dialect(self, request: Request, note: Note) -> str:
+        if not note.refusal:
+            with contextlib.suppress(Refusal):
+                return find_route(self._engine.context.policy, request).api.dialect
+        return "generic"
+
+    async def _state(self, request: Request, caller: Caller) -> Reply:
+        engine = self._engine
+        try:
+            caller.check()
+            if caller.run is None and caller.agent == DEFAULT_AGENT:
+                raise Unreadable(f"Name yourself with {AGENT_HEADER} and {RUN_HEADER}.")
+            payload = Payload(request, engine.context.bounds)
+            identity = engine.intake.identify(None, request.headers, payload, caller.agent)
+            run = await engine.runs.name(caller, identity)
+            resources = await engine.beliefs.of_run(run, caller.agent)
+        except (Unreadable, StoreError) as error:
+            return _refusal(refusal_for(error))
+        body = compact({"agent": caller.agent, "run": run, "resources": resources}).encode()
+        headers = Headers({"Content-Type": "application/json", "Cache-Control": "no-store"})
+        return Reply(200, headers, body)
+
+
+def _refusal(refusal: Refusal, dialect: str = "generic") -> Reply:
+    call_id = new_id("c")
+    reply = stamped(render(refusal, call_id, dialect), refusal.verdict, call_id)
+    if refusal.status == 407:
+        reply.headers.update(CHALLENGE)
+    return reply

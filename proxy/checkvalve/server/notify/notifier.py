@@ -1,0 +1,186 @@
+"""Tells a webhook of the queue's items. It reads the store, so that no call has a part in it.
+
+Each notice has a mark in the store. Whoever takes the mark sends the notice, and if that process
+dies first, another does once the mark's time is up.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from checkvalve.core.errors import StoreError
+from checkvalve.core.lifecycle import State
+from checkvalve.core.masking import Masker
+from checkvalve.core.values import compact
+from checkvalve.engine.admin.review import view
+from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.ports import Broken, NotSent, Upstream
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.records import Record
+from checkvalve.policy.model import DAY
+from checkvalve.server.notify.webhook import Notice, Webhook
+from checkvalve.store.base import FORMAT, Conflict, Expect, Put, version_of
+
+log = logging.getLogger(__name__)
+
+_LOOK_EVERY = 0.5
+_REREAD_PER_SECOND = 200  # of the items that are known already, for a change of state
+_BATCH = 20
+_TIMEOUT = 10.0
+_TAKEN_FOR = 30.0
+_LONGEST_PAUSE = 300.0
+_LONGEST_WARNING = 3600.0  # of a hold's expiry
+_KEEP_MARK = 365 * DAY  # for items that never expire
+_FIELDS = (
+    *("id", "kind", "api", "action", "operation", "agent", "run", "method", "url"),
+    *("reason", "args", "created_at", "expires_at"),
+)
+
+
+class _Undelivered(Exception):
+    def __init__(self, cause: str, pause: float = 0.0) -> None:
+        super().__init__(cause)
+        self.pause = pause  # that the receiver asked for
+
+
+class Notifier:
+    def __init__(self, engine: Engine, upstream: Upstream, url: str, key: bytes) -> None:
+        self.counts: Counter[str] = Counter(sent=0, failed=0)
+        self._engine = engine
+        self._context = engine.context
+        self._store = engine.context.store
+        self._upstream = upstream
+        self._webhook = Webhook(url, key)
+        self._url = url
+        self._read_at: dict[str, float] = {}  # by item
+        self._sent: dict[str, set[str]] = {}
+        self._problem = ""
+
+    async def run(self) -> None:
+        while not self._context.background.draining:
+            pause = _LOOK_EVERY
+            try:
+                pause = max(pause, await self.look())
+            except _Undelivered as failure:  # the next item would most likely fail too
+                pause = max(1.0, failure.pause)
+            except StoreError:
+                pass  # the sweep reports it
+            except Exception:
+                log.exception("notifications failed")
+            await asyncio.sleep(pause)
+
+    async def look(self) -> float:
+        """Sends what is due. Returns a pause that keeps a long queue from costing much."""
+        started = time.monotonic()
+        queued = [call for call, _ in await self._store.members(keys.QUEUE, limit=2**31)]
+        overdue = await self._engine.workflow_admin.overdue()
+        self._read_at = {call: self._read_at.get(call, 0.0) for call in queued}
+        still_open = {*queued, *(item["id"] for item in overdue)}
+        self._sent = {item: sent for item, sent in self._sent.items() if item in still_open}
+        fresh_since = self._store.now() - len(queued) / _REREAD_PER_SECOND
+        due = [call for call in queued if self._read_at[call] <= fresh_since]
+        pause = min(5.0, 50 * (time.monotonic() - started)) if len(still_open) > 200 else 0.0
+
+        for item in overdue:
+            await self._offer(self._notice("item.overdue", item, item["created_at"]))
+        for start in range(0, len(due), _BATCH):
+            for record in await self._context.ledger.get_many(due[start : start + _BATCH]):
+                if record:
+                    self._read_at[record.id] = self._store.now()
+                    for notice in self._notices(record):
+                        await self._offer(notice)
+        return pause
+
+    def _notices(self, record: Record) -> Iterator[Notice]:
+        if record.state is State.UNKNOWN and record.is_queued:
+            yield self._notice("item.unknown", view(record))
+        elif record.state is State.HELD:
+            # Held again for another reason, it needs a person again.
+            yield self._notice("item.new", view(record), sorted(record.findings))
+            warning = min(_LONGEST_WARNING, (record.expires_at - record.created_at) / 4)
+            if 0 < record.expires_at - self._store.now() <= warning:
+                yield self._notice("item.expiring", view(record))
+
+    def _notice(self, kind: str, item: dict[str, Any], occasion: Any = None) -> Notice:
+        name = self._context.vault.name("notice", self._url, kind, item["id"], occasion)
+        return Notice(f"msg_{name}", kind, {field: item.get(field) for field in _FIELDS})
+
+    async def _offer(self, notice: Notice) -> None:
+        sent = self._sent.setdefault(notice.item["id"], set())
+        if notice.id in sent or self._context.background.draining:
+            return
+        (entry,) = await self._store.read([_key(notice)])
+        mark = json.loads(entry.value) if entry else {}
+        if mark.get("sent"):
+            sent.add(notice.id)
+        elif mark.get("due_at", 0) <= self._store.now():
+            attempt = self._attempt(notice, version_of(entry), mark.get("attempts", 0) + 1)
+            # A clean stop waits for it, or the next start would send it again.
+            if failure := await asyncio.shield(self._context.background.spawn(attempt)):
+                raise failure
+
+    async def _attempt(
+        self, notice: Notice, version: str | None, attempts: int
+    ) -> _Undelivered | None:
+        store = self._store
+        taken = self._mark(notice, attempts=attempts, due_at=store.now() + _TAKEN_FOR)
+        try:
+            version = await store.commit([Expect(_key(notice), version), taken])
+        except Conflict:
+            return None
+        try:
+            await self._deliver(notice)
+        except _Undelivered as failure:
+            self._report(str(failure))
+            pause = max(failure.pause, min(_LONGEST_PAUSE, 2 ** min(attempts - 1, 10)))
+            again = self._mark(notice, attempts=attempts, due_at=store.now() + pause)
+            with contextlib.suppress(Conflict):
+                await store.commit([Expect(_key(notice), version), again])
+            return failure
+        self._report("")
+        self._sent[notice.item["id"]].add(notice.id)
+        done = self._mark(notice, sent=True)
+        await self._context.background.persist(lambda: store.commit([done]))
+        return None
+
+    def _mark(self, notice: Notice, **fields: Any) -> Put:
+        expires_at = notice.item["expires_at"]
+        keep = max(0, expires_at - self._store.now()) + DAY if expires_at else _KEEP_MARK
+        return Put(_key(notice), compact({"format": FORMAT, **fields}).encode(), keep)
+
+    async def _deliver(self, notice: Notice) -> None:
+        api = self._context.policy.apis.get(notice.item["api"])
+        masker = api.masker if api else Masker()  # `redact` may have grown since it was stored
+        item = {**notice.item, "args": masker.mask(notice.item["args"])}
+        item["reason"] = masker.scrub(item["reason"], notice.item["args"])
+        item["url"] = item["url"] and masker.target(item["url"])
+        try:
+            async with asyncio.timeout(_TIMEOUT):
+                request = self._webhook.request(notice._replace(item=item))
+                response = await self._upstream.open(request, _TIMEOUT)
+        except TimeoutError:
+            raise _Undelivered(f"no reply within {_TIMEOUT:g}s") from None
+        except (NotSent, Broken) as error:
+            raise _Undelivered(str(error)) from None
+        response.close()
+        if not 200 <= (status := response.head.status) < 300:
+            asked = response.head.headers.get("Retry-After", "")
+            pause = min(_LONGEST_PAUSE, float(asked)) if asked.isdecimal() else 0.0
+            raise _Undelivered(f"it answered {status}", pause)
+
+    def _report(self, problem: str) -> None:
+        self.counts["failed" if problem else "sent"] += 1
+        if problem and problem != self._problem:
+            log.warning("the --notify URL took no notification, and is tried again: %s", problem)
+        elif self._problem and not problem:
+            log.info("the --notify URL takes notifications again")
+        self._problem = problem
+
+
+def _key(notice: Notice) -> str:
+    return f"notice:{notice.id}"
