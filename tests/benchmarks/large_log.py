@@ -29,7 +29,7 @@ from checkvalve.store.base import Append
 from checkvalve.store.redis import RedisStore
 from checkvalve.store.sqlite import SqliteStore
 from checkvalve.store.vault import Vault
-from tests.history.commands import exported
+from tests.commands.history.commands import exported
 from tests.support.proxy import CHECKVALVE, Proxy, clean_environment
 from tests.support.redis_server import RedisServer
 from tests.support.upstream import Api

@@ -3,5 +3,5 @@
     pip install atheris
     python -m tests.fuzz TARGET [CORPUS | CRASH_FILE] [-max_total_time=120 ...]
 
-`tests/wire/test_fuzz_targets.py` runs each target on its seeds, so that none of them rots.
+`tests/unit/wire/test_fuzz_targets.py` runs each target on its seeds, so that none of them rots.
 """
