@@ -17,10 +17,18 @@ settings.load_profile("seeded")
 
 # These mostly wait, and would leave the other workers idle at the end.
 _FIRST = ("test_chaos", "test_docker", "test_crashes", "test_simulation", "test_access_request")
+# With Redis left out, these need nothing but Python.
+_QUICK = ("tests/unit", "tests/engine", "tests/released", "tests/server/protocols")
 
 
 def pytest_addoption(parser):
     parser.addoption("--every-pair", action="store_true", help="both doors on both stores")
+    parser.addoption("--quick", action="store_true", help="only what needs no system package")
+
+
+def _is_quick(item):
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    return item.nodeid.startswith(_QUICK) and not any("redis" in str(v) for v in given.values())
 
 
 def pytest_collection_modifyitems(config, items):
@@ -39,6 +47,9 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--every-pair"):
         config.hook.pytest_deselected(items=list(filter(is_spare, items)))
         items[:] = [item for item in items if not is_spare(item)]
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
     items.sort(key=lambda item: item.path.stem not in _FIRST)
 
 
@@ -70,12 +81,17 @@ def api(shared_api):
 
 
 @pytest.fixture(scope="module")
-def proxy(request, shared_api, redis_url, tmp_path_factory):
+def real_proxy(request, shared_api, redis_url, tmp_path_factory):
     """One server for a module, with that module's POLICY and ARGS."""
     policies = {"shop": (shared_api.url, request.module.POLICY)}
     args = getattr(request.module, "ARGS", ())
     with Proxy(tmp_path_factory.mktemp("proxy"), policies, *args, redis=redis_url) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def proxy(real_proxy):
+    return real_proxy
 
 
 @pytest.fixture
@@ -100,9 +116,14 @@ def home(tmp_path):
 
 
 @pytest.fixture
-def pool():
+def threads():
     with ThreadPoolExecutor(64) as executor:
         yield executor
+
+
+@pytest.fixture
+def pool(threads):
+    return threads
 
 
 @pytest.fixture(scope="session")

@@ -81,6 +81,7 @@ class _Server:
                 raise UsageError(f"{api.name}'s upstream {url} is one of Checkvalve's own ports")
 
     async def run(self, sources: Sequence[Source], policy: "Policy", on_ready: Ready) -> None:
+        from checkvalve.engine.admin import workflows
         from checkvalve.node import DRAIN, Node
         from checkvalve.server.process.reloading import Reloader
 
@@ -93,7 +94,7 @@ class _Server:
             await node.start(stack, self._sockets, self._note_secret)
             reloader = Reloader(node.engine, self._settings, sources, children, self._check)
             self._reloader = reloader
-            reloader.warnings = await node.engine.workflow_admin.warnings()
+            reloader.warnings = await workflows.warnings(node.engine.context)
             loop.add_signal_handler(signal.SIGHUP, reloader.request)
             await asyncio.gather(*(child.start(self._config(child)) for child in children))
             self._describe()

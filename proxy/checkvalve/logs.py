@@ -6,7 +6,7 @@ import traceback
 from datetime import UTC, datetime
 from types import TracebackType
 
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 
 ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None] | tuple[None, None, None]
 

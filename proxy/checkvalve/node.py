@@ -11,13 +11,13 @@ from aiohttp import web
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.core.http import Bounds
 from checkvalve.engine.admin.tokens import Tokens
-from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.build import Engine
 from checkvalve.engine.recovery import Recovery
 from checkvalve.home import Home
 from checkvalve.policy.model import Policy
 from checkvalve.server.capacity.acceptor import Acceptor
 from checkvalve.server.capacity.admission import Admission
-from checkvalve.server.capacity.connections import Lobby
+from checkvalve.server.capacity.connections import OpenConnections
 from checkvalve.server.gateway.handler import Gateway
 from checkvalve.server.gateway.http_server import HttpServer
 from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
@@ -87,22 +87,22 @@ class Node:
         self, stack: contextlib.AsyncExitStack, sockets: dict[str, socket.socket], note_secret: str
     ) -> None:
         settings = self._settings
-        calls, connections = make_room(settings.max_calls)
+        calls, most_connections = make_room(settings.max_calls)
         if calls < settings.max_calls:
             self.warnings.append(f"`ulimit -Hn` leaves room for only {calls} open calls")
         self._admission = Admission(calls, settings.max_buffered, settings.max_body)
-        lobby = Lobby(connections)
-        self.engine.context.background.spawn(lobby.watch(), drain=False)
+        connections = OpenConnections(most_connections)
+        self.engine.context.background.spawn(connections.watch(), drain=False)
         required = self.tokens if settings.require_auth else None
         self._gateway = Gateway(
-            self.engine, self.upstream, note_secret, required, self._admission, lobby
+            self.engine, self.upstream, note_secret, required, self._admission, connections
         )
         self._acceptors: dict[str, Acceptor] = {}
         for name, handler in (
             ("gateway", self._gateway.public),
             ("private", self._gateway.private),
         ):
-            server = HttpServer(handler, lobby)
+            server = HttpServer(handler, connections)
             runner = web.ServerRunner(server, shutdown_timeout=0.1)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)

@@ -21,7 +21,7 @@ from checkvalve.authoring.draft.text import policy_text
 from checkvalve.core.address import plain_segments
 from checkvalve.core.call import Call
 from checkvalve.core.http import Bounds, Headers, Request
-from checkvalve.engine.request.matching import Matcher
+from checkvalve.engine.request.matching import Matcher, SentRequest
 from checkvalve.engine.request.routing import find_route
 from checkvalve.policy.loader import load
 from checkvalve.policy.routes import PARAMETER
@@ -61,7 +61,8 @@ def matching(policy, endpoints):
         body = json.dumps(sample(endpoint.schema or {"type": "object"})).encode()
         headers = Headers({"Content-Type": "application/json"})
         request = Request(endpoint.method, "", f"/{api.name}{path}", headers, body)
-        matcher = Matcher(find_route(policy, request), Payload(request, Bounds()))
+        payload = Payload(request, Bounds())
+        matcher = Matcher(policy, find_route(policy, request), SentRequest(payload), payload)
         call = Call("c", 0, "agent", api.name, request, endpoint.method, path, "")
         assert matcher.match(call, PLAIN).action.name == endpoint.name
         lookups.append((endpoint.method, plain_segments(path)))

@@ -9,13 +9,12 @@ import pytest
 
 from checkvalve.core import ids
 from checkvalve.core.lifecycle import TRANSITIONS
-from checkvalve.engine import judging
-from checkvalve.engine.guards.duplicates import Dedupe
-from checkvalve.engine.guards.limits import Limits
-from checkvalve.engine.guards.state import Refetch
+from checkvalve.engine import live_facts
+from checkvalve.engine.guards import duplicates, state
 from checkvalve.engine.rollback import undoing
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import Ledger
+from checkvalve.engine.state.transaction import Transaction
 from checkvalve.policy.undoing import Snapshot
 from checkvalve.store.base import Charge, Expect
 from tests.faults.simulation import limits, rollback, workflow
@@ -104,14 +103,14 @@ def test_the_command_replays_a_seed_in_another_process(outcomes, pytestconfig):
 
 def without_the_claim(monkeypatch):
     """Equal calls are still looked for, but two can pass that look at once."""
-    find_earlier = Dedupe.find_earlier
+    find = duplicates.find
 
-    async def claim_nothing(self, turn):
-        earlier = await find_earlier(self, turn)
-        turn.claim = [op for op in turn.claim if not isinstance(op, Expect)]
+    async def claim_nothing(ctx, matched, claim):
+        earlier = await find(ctx, matched, claim)
+        claim.expects = [op for op in claim.expects if not isinstance(op, Expect)]
         return earlier
 
-    monkeypatch.setattr(Dedupe, "find_earlier", claim_nothing)
+    monkeypatch.setattr(duplicates, "find", claim_nothing)
 
 
 def without_the_owner_check(monkeypatch):
@@ -120,25 +119,20 @@ def without_the_owner_check(monkeypatch):
 
 def without_the_refetch(monkeypatch):
     """Each replica judges by the first copy of a resource that it fetched."""
-    fetch, copies = Refetch._fetch, {}
+    fetch, copies = state._fetch, {}
 
-    async def fetch_once(self, turn, ref):
-        if (self, ref) not in copies:
-            copies[self, ref] = await fetch(self, turn, ref), turn.etags[ref]
-        value, turn.etags[ref] = copies[self, ref]
-        return value
+    async def fetch_once(ctx, access, ref):
+        if (ctx, ref) not in copies:
+            copies[ctx, ref] = await fetch(ctx, access, ref)
+        return copies[ctx, ref]
 
-    monkeypatch.setattr(Refetch, "_fetch", fetch_once)
+    monkeypatch.setattr(state, "_fetch", fetch_once)
 
 
 def without_the_ceiling(monkeypatch):
     """Each call is still judged by the counter that it read, but two can read it at once."""
-    charges = Limits.charges
-
-    def unbounded(self, turn):
-        return [charge._replace(ceiling=None) for charge in charges(self, turn)]
-
-    monkeypatch.setattr(Limits, "charges", unbounded)
+    charge = Transaction.charge
+    monkeypatch.setattr(Transaction, "charge", lambda tx, it: charge(tx, it._replace(ceiling=None)))
 
 
 def without_giving_back(monkeypatch):
@@ -147,7 +141,7 @@ def without_giving_back(monkeypatch):
 
 def without_the_machines_lock(monkeypatch):
     """Each call locks a name of its own, and so two can take a step from the same state."""
-    monkeypatch.setattr(judging, "machine_name", lambda _: ids.random_hex(12))
+    monkeypatch.setattr(live_facts, "machine_name", lambda _: ids.random_hex(12))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from checkvalve.core.http import Bounds, Headers, Reply, Request
 from checkvalve.core.ids import digest
 from checkvalve.core.values import shown
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine.request.matching import Matcher
+from checkvalve.engine.request.matching import Matcher, SentRequest
 from checkvalve.engine.request.routing import find_route
 from checkvalve.policy.document import PolicyError
 from checkvalve.policy.expressions import EvaluationError
@@ -75,7 +75,7 @@ def exchange(data):
             base=str(route.base),
             identity="",
         )
-        found = Matcher(route, payload).match(call, message)
+        found = Matcher(POLICY, route, SentRequest(payload), payload).match(call, message)
         message = found.message
         digest(message.meaning(payload, ["note", "a.b"]))
         route.api.masker.mask([payload.display(), found.call.args])

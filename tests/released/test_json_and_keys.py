@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from checkvalve.core.errors import StoreError
+from checkvalve.eventlog.seals import SEALS
 from checkvalve.store.vault import Vault
 from tests.support import pinned
 from tests.support.proxy import Proxy, call_id
@@ -107,6 +108,8 @@ def act(proxy, api, ask):
     api.records |= {"/docs/1": {"title": "a"}, "/docs/2": {"title": "a"}}
     api.records |= {"/charges/c": {"refunded": 0}, "/think": {"model": "good", "used": 3}}
     ask("POST", "/v1/runs/story/labels", json={"team": "a"})
+    until(lambda: events(proxy, SEALS))
+    yield
     for path in ("/docs/1", "/charges/c", "/think"):
         agent.get(path)
     for title in ("b", "b", "bad"):

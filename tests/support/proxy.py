@@ -60,6 +60,9 @@ def message(response):
 def hang_up(agent, gate, path, **request):
     """Posts, leaves once the upstream has the call, and waits until the gateway has noticed."""
     server, sent = agent.server, agent.build_request("POST", path, **request)
+    if not isinstance(server, Proxy):
+        server.hang_up(sent, gate)
+        return
     is_gateway = sent.url.port == server.port("gateway")
     port = server.port("gateway" if is_gateway else "proxy")
     target = sent.url.raw_path.decode() if is_gateway else str(sent.url)
@@ -79,7 +82,22 @@ def _open_connections(server):
     return {s.raddr for s in sockets if s.raddr and s.laddr.port in ports}
 
 
-class Proxy:
+class Reviewing:
+    """Short ways to use `self.admin`."""
+
+    def queue(self, run=None):
+        items = self.admin.get("/v1/queue").raise_for_status().json()
+        return [item for item in items if run in (None, item["run"])]
+
+    def decide(self, verb, call, **body):
+        """approve, deny or resolve, through the admin API."""
+        return self.admin.post(f"/v1/queue/{call}/{verb}", json=body).raise_for_status().json()
+
+    def item(self, call):
+        return self.admin.get(f"/v1/queue/{call}").raise_for_status().json()
+
+
+class Proxy(Reviewing):
     """`policies` maps an API's name to (upstream URL, the rest of its policy file)."""
 
     def __init__(self, folder, policies, *args, redis=None, home=None, **env):
@@ -189,17 +207,6 @@ class Proxy:
 
     def cli(self, *args, **env):
         return checkvalve(self.home, *args, **env)
-
-    def queue(self, run=None):
-        items = self.admin.get("/v1/queue").raise_for_status().json()
-        return [item for item in items if run in (None, item["run"])]
-
-    def decide(self, verb, call, **body):
-        """approve, deny or resolve, through the admin API."""
-        return self.admin.post(f"/v1/queue/{call}/{verb}", json=body).raise_for_status().json()
-
-    def item(self, call):
-        return self.admin.get(f"/v1/queue/{call}").raise_for_status().json()
 
 
 _NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the public ones is slow

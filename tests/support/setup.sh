@@ -36,9 +36,12 @@ need_conda_package() {
 }
 
 # For the console's tests. Playwright finds Chrome by itself.
+has_chrome() {
+  command -v google-chrome >/dev/null || [ -d "/Applications/Google Chrome.app" ]
+}
+
 need_browser() {
-  command -v google-chrome >/dev/null || [ -d "/Applications/Google Chrome.app" ] ||
-    APT_OPTIONS=--no-install-recommends need_program chromium chromium - google-chrome
+  has_chrome || APT_OPTIONS=--no-install-recommends need_program chromium chromium - google-chrome
 }
 
 # find_python MINOR...: prints the first of these Python 3 versions that is installed.

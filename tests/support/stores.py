@@ -6,11 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 from checkvalve.store.redis import RedisStore
 from checkvalve.store.sqlite import SqliteStore
+from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
 
 def in_store(proxy, work):
     """Runs `work(store)` on a connection of its own."""
+
+    if not isinstance(proxy, Proxy):
+        return proxy.world.run(work(proxy.store))
 
     async def run():
         if "--redis" in proxy.args:

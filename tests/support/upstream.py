@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from tests.support.ports import free_port
+from tests.support.waiting import until
 
 
 class Threaded:
@@ -84,7 +85,7 @@ class Gate:
         self._open = threading.Event()
 
     def wait_until_reached(self):
-        assert self.reached.wait(60), "no request reached the gate"
+        until(self.reached.is_set)
 
     def open(self):
         self._open.set()
@@ -95,7 +96,7 @@ class Gate:
             await asyncio.sleep(0.005)
 
 
-class Api(Threaded):
+class Records:
     """Does whatever it is asked, and ignores idempotency keys.
 
     GET PATH gives `records[PATH]`; PUT, PATCH and DELETE change it, and honour If-Match.
@@ -103,11 +104,7 @@ class Api(Threaded):
     `requests` has all that arrived, `effects` the writes that were carried out.
     """
 
-    def __init__(self, tls=None):
-        app = web.Application(client_max_size=2**31)
-        app.router.add_route("*", "/{path:.*}", self._handle)
-        super().__init__(app, tls, auto_decompress=False, max_field_size=65536)
-        self.reset()
+    now = staticmethod(time.time)
 
     def reset(self):
         self.requests, self.effects, self.refunds = [], [], []
@@ -132,7 +129,7 @@ class Api(Threaded):
         return [seen for seen in self.requests if seen.method not in ("GET", "HEAD")]
 
     def refund(self, charge, amount, **extra):
-        made = {"id": f"re_{len(self.refunds) + 1}", "created": int(time.time())}
+        made = {"id": f"re_{len(self.refunds) + 1}", "created": int(self.now())}
         self.refunds.append({**made, "charge": charge, "amount": amount, **extra})
         self.records[f"/charges/{charge}"]["refunded"] += amount
         return self.refunds[-1]
@@ -155,7 +152,7 @@ class Api(Threaded):
             return web.json_response({"error": f"fault {fault}"}, status=fault)
         return None
 
-    async def _handle(self, request):
+    async def handle(self, request):
         headers = [(n.decode(), v.decode("latin-1")) for n, v in request.raw_headers]
         seen = Seen(request.method, request.raw_path, headers, b"")
         self.requests.append(seen)
@@ -200,3 +197,11 @@ class Api(Threaded):
         elif isinstance(fields, dict) and request.path == "/refunds":
             return web.json_response(self.refund(**fields))
         return web.json_response({"effect": len(self.effects)})
+
+
+class Api(Records, Threaded):
+    def __init__(self, tls=None):
+        app = web.Application(client_max_size=2**31)
+        app.router.add_route("*", "/{path:.*}", self.handle)
+        super().__init__(app, tls, auto_decompress=False, max_field_size=65536)
+        self.reset()

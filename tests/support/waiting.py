@@ -1,5 +1,22 @@
+import contextlib
 import socket
 import time
+
+_pass_time = [time.sleep]
+
+
+def sleep(seconds):
+    """An engine in this process puts its own clock here."""
+    _pass_time[-1](seconds)
+
+
+@contextlib.contextmanager
+def time_passes_by(function):
+    _pass_time.append(function)
+    try:
+        yield
+    finally:
+        _pass_time.pop()
 
 
 def until(condition, timeout=60.0):
@@ -7,7 +24,7 @@ def until(condition, timeout=60.0):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        sleep(0.02)
     return value
 
 

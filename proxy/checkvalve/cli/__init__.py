@@ -10,7 +10,7 @@ import click
 
 from checkvalve import __version__
 from checkvalve.core.errors import CheckvalveError, UsageError
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 
 _IN_OWN_FILES = (
     *("audit", "completion", "console", "demo", "doctor", "drift", "explain", "learn", "log"),

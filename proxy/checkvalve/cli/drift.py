@@ -53,7 +53,7 @@ def drift(
     if split is not None and by not in (None, "period"):
         raise UsageError("--split is for --by period")
     with open_log(redis) as log:
-        events = selected_events(log, "Reading", selection)
+        events = selected_events(log, log.calls, "Reading", selection)
         runs = Reader(by_agent=by == "agent", agent=agent).read(events)
     sets = choose(runs, by, names, split)
     measures = compare(sets)

@@ -19,7 +19,7 @@ from checkvalve.core.values import shown
 from checkvalve.policy.sources import read_sources
 
 if TYPE_CHECKING:
-    from checkvalve.authoring.explain.judging import Given
+    from checkvalve.authoring.explain.given import Given
     from checkvalve.authoring.explain.steps import Explanation
     from checkvalve.policy.model import Policy
 
@@ -124,8 +124,8 @@ def explain(*, as_json: bool, **options: Any) -> None:
     import asyncio
 
     from checkvalve.authoring.explain.curl import Curl
-    from checkvalve.authoring.explain.judging import Judged, judge
-    from checkvalve.authoring.explain.steps import Explainer
+    from checkvalve.authoring.explain.given import judge
+    from checkvalve.authoring.explain.steps import explain as explained
 
     options["words"] += options.pop("url")
     if not options["words"]:
@@ -135,9 +135,10 @@ def explain(*, as_json: bool, **options: Any) -> None:
     policy = _policy(options)
     curl = Curl(**{field.name: options[field.name] for field in dataclasses.fields(Curl)})
     caller = curl.caller(options["agent"], options["run"])
-    asked = (policy, curl.request(policy), caller, _given(options, policy), time.time())
+    request = curl.request(policy)
+    asked = (policy, request, caller, _given(options, policy), time.time())
 
-    async def fetching() -> Judged:
+    async def fetching() -> Any:
         from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
 
         upstream = HttpUpstream(tls_context(options["upstream_ca"]))
@@ -147,7 +148,7 @@ def explain(*, as_json: bool, **options: Any) -> None:
             await upstream.close()
 
     judged = asyncio.run(fetching() if options["fetch"] else judge(*asked))
-    explanation = Explainer(policy, judged).explain()
+    explanation = explained(policy, request, *judged)
     if as_json:
         print_json(dataclasses.asdict(explanation))
     else:
@@ -176,7 +177,7 @@ def _pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
 
 def _given(options: dict[str, Any], policy: "Policy") -> "Given":
     from checkvalve.authoring.explain.curl import text_or_file
-    from checkvalve.authoring.explain.judging import Given
+    from checkvalve.authoring.explain.given import Given
     from checkvalve.authoring.testing.policies import check_state, limit_named
     from checkvalve.policy.shape import suggestion
     from checkvalve.wire.jsontext import parse_json

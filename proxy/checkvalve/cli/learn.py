@@ -69,7 +69,7 @@ def learn(
             traffic: Any = itertools.chain.from_iterable(map(from_file, files))
         else:
             log = stack.enter_context(open_log(redis))
-            traffic = from_log(log.events(run, since and time.time() - since))
+            traffic = from_log(log.calls(run, since and time.time() - since))
         wanted = (
             seen
             for seen in traffic
@@ -129,7 +129,7 @@ def shadow(
     from checkvalve.history.source import open_log
 
     with open_log(redis) as log:
-        report = shadow_report(log.events(run, since and time.time() - since), examples)
+        report = shadow_report(log.calls(run, since and time.time() - since), examples)
     if as_json:
         print_json(report)
         return

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -15,6 +15,8 @@ from checkvalve.core.values import compact, parse_duration
 
 if TYPE_CHECKING:
     from checkvalve.history.source import Log
+
+T = TypeVar("T")
 
 _SHOW_EVERY = 500  # events
 _END_OF_TIME = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
@@ -77,11 +79,16 @@ def progress(
 
 
 def selected_events(
-    log: "Log", label: str, selection: dict[str, Any], *, bar: bool = True
-) -> Generator[dict[str, Any], None, None]:
+    log: "Log",
+    read: Callable[..., Iterator[T]],
+    label: str,
+    selection: dict[str, Any],
+    *,
+    bar: bool = True,
+) -> Generator[T, None, None]:
     is_all = all(value is None for value in selection.values())
     with progress(label, log.size if is_all else lambda: None, bar) as show:
-        for done, event in enumerate(log.events(**selection), 1):
+        for done, event in enumerate(read(**selection), 1):
             yield event
             if not done % _SHOW_EVERY:
                 show(done)
@@ -101,7 +108,9 @@ def export(redis: str | None, **selection: Any) -> None:
 
     with open_log(redis) as log:
         # Lines that run down the screen show their own progress.
-        events = selected_events(log, "Exporting", selection, bar=not sys.stdout.isatty())
+        events = selected_events(
+            log, log.export, "Exporting", selection, bar=not sys.stdout.isatty()
+        )
         with contextlib.closing(events):
             for event in events:
                 sys.stdout.write(compact(event).replace("\x7f", "\\u007f") + "\n")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

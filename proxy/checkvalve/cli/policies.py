@@ -12,7 +12,7 @@ import click
 from checkvalve.cli.options import json_option, option
 from checkvalve.cli.output import print_json, say
 from checkvalve.core.errors import UsageError
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 from checkvalve.policy.sources import packs, read_sources
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,10 +13,11 @@ from checkvalve.cli.log import selected_events, selection_options
 from checkvalve.cli.options import json_option, option
 from checkvalve.cli.output import say, show_table
 from checkvalve.core.errors import UsageError
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 from checkvalve.policy.sources import read_sources
 
-Data = dict[str, Any]
+if TYPE_CHECKING:
+    from checkvalve.history.replay import Change, Summary
 
 
 class _AnyVariable(dict[str, str]):
@@ -48,7 +49,7 @@ def replay(
     again = Replay(load(read_sources(policies, packs), environ=_AnyVariable()))
     with (
         open_log(redis) as log,
-        contextlib.closing(selected_events(log, "Replaying", selection)) as events,
+        contextlib.closing(selected_events(log, log.calls, "Replaying", selection)) as events,
     ):
         opening = (_write_json if as_json else _write_lines)(again.changes(events))
     summary = again.summary()
@@ -58,11 +59,13 @@ def replay(
         _tell(summary)
 
 
-def _json(data: Data) -> str:
-    return json.dumps(data).replace("\x7f", "\\u007f")
+def _json(data: object) -> str:
+    from checkvalve.core.codec import plain
+
+    return json.dumps(plain(data)).replace("\x7f", "\\u007f")
 
 
-def _write_json(changes: Iterator[Data]) -> str:
+def _write_json(changes: Iterator["Change"]) -> str:
     """One object, written as it comes. Returns what of its start is still to be written."""
     start = before = '{"changes": ['
     for change in changes:
@@ -71,43 +74,43 @@ def _write_json(changes: Iterator[Data]) -> str:
     return start if before == start else "\n"
 
 
-def _write_lines(changes: Iterator[Data]) -> str:
+def _write_lines(changes: Iterator["Change"]) -> str:
     from checkvalve.history.words import clipped, clock, day, what
 
     for change in changes:
-        when = f"{day(change['at'])} {clock(change['at'])}"
-        cause = f"{', '.join(change['rules'])}: {change['reason'] or 'it no longer applies.'}"
+        when = f"{day(change.at)} {clock(change.at)}"
+        cause = f"{', '.join(change.rules)}: {change.reason or 'it no longer applies.'}"
         for line in (
-            f"{change['id']}  {when}  {what(change)}",
-            f"    {change['was']} -> {change['now']}  {clipped(cause, 300)}",
+            f"{change.id}  {when}  {what(change, change.args)}",
+            f"    {change.was} -> {change.now}  {clipped(cause, 300)}",
         ):
             sys.stdout.write(printable(line) + "\n")
     return ""
 
 
-def _tell(summary: Data) -> None:
+def _tell(summary: "Summary") -> None:
     from checkvalve.history.words import counted
 
-    if summary["changed"]:
+    if summary.changed:
         say("")
         columns = ("rule", "was", "now", "calls")
-        show_table(map(str.upper, columns), ([r[c] for c in columns] for r in summary["rules"]))
+        show_table(
+            map(str.upper, columns), ([getattr(r, c) for c in columns] for r in summary.rules)
+        )
         say("")
-    unsure = sum(gap["calls"] for gap in summary["not_recorded"])
-    decided = counted(summary["calls"] - unsure, "call")
-    say(f"{summary['changed']:,} of {decided} would change under policy {summary['policy']}.")
+    unsure = sum(gap.calls for gap in summary.not_recorded)
+    decided = counted(summary.calls - unsure, "call")
+    say(f"{summary.changed:,} of {decided} would change under policy {summary.policy}.")
     if unsure:
         say(f"Not decided, as a fact was not recorded: {counted(unsure, 'call')}.")
-    for gap in summary["not_recorded"]:
-        line = f"{gap['problem']}" + (f", and {gap['rule']} reads it" if gap["rule"] else "")
-        if gap["otherwise_changed"]:
-            line += f"; leaving that aside, {gap['otherwise_changed']:,} would change"
-        say(
-            f"  {gap['action']}: {line} ({counted(gap['calls'], 'call')}, such as {gap['example']})"
-        )
-    for api, calls in summary["no_policy"].items():
+    for gap in summary.not_recorded:
+        line = f"{gap.problem}" + (f", and {gap.rule} reads it" if gap.rule else "")
+        if gap.otherwise_changed:
+            line += f"; leaving that aside, {gap.otherwise_changed:,} would change"
+        say(f"  {gap.action}: {line} ({counted(gap.calls, 'call')}, such as {gap.example})")
+    for api, calls in summary.no_policy.items():
         say(f"Left out: {counted(calls, 'call')} to {api}, which these policies do not cover.")
-    if early := summary["stopped_early"]:
+    if early := summary.stopped_early:
         tally = ", ".join(f"{calls:,} {verdict}" for verdict, calls in early.items())
         say(f"Left out, as they were stopped before any rule ran: {tally}.")
     say("Changes to dedupe, loops and checks of replies are not replayed.")

@@ -139,7 +139,7 @@ def _check_options(settings: Settings, options: dict[str, Any], about: dict[str,
 
 @contextlib.contextmanager
 def _losing_replies(admin: AdminClient, run_id: str, rate: float | None) -> Iterator[None]:
-    from checkvalve.engine.guards.freezes import CHAOS_LABEL
+    from checkvalve.engine.state.runs import CHAOS_LABEL
 
     trial = f"{_CHAOS_RATE if rate is None else rate} {new_id('trial')}"
     admin.post("runs", run_id, "labels", body={CHAOS_LABEL: trial})
@@ -164,7 +164,7 @@ def _summarise(summary: dict[str, Any], about: dict[str, Any], run_id: str, chao
         from checkvalve.launch.chaos_report import report
 
         with open_log() as log:
-            for line in report(log.events(run=run_id, since=about["now"])):
+            for line in report(log.calls(run=run_id, since=about["now"])):
                 say(f"checkvalve: {line}", err=True)
     say(f"checkvalve: for each call, see `checkvalve trace {run_id}`", err=True)
 

@@ -84,11 +84,11 @@ def _export(call_id: str, sources: list[Source], redis: str | None, as_json: boo
         raise UsageError("also name the policies, such as: checkvalve test policies --from-call ID")
     policy = load_offline(sources, {})
     with open_log(redis) as log:
-        call = find_call(call_id, log.events)
+        call = find_call(call_id, log.calls)
     text = as_test(policy, call)
     report = run_scripts([Source("the test", text.encode())], sources)
     if as_json:
-        print_json({"call": call.decision["call"], "test": text, "passes": report.ok})
+        print_json({"call": call.decision.call, "test": text, "passes": report.ok})
     else:
         click.echo(text, nl=False)
     if not report.ok:

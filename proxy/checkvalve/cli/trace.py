@@ -18,6 +18,7 @@ _WIDEST = 120
 @json_option
 def trace(run_or_call: str, redis: str | None, as_json: bool) -> None:
     """Show a run's timeline, or why one call ended as it did."""
+    from checkvalve.core.codec import plain
     from checkvalve.history.source import open_log
 
     if not run_or_call.strip("."):
@@ -25,8 +26,8 @@ def trace(run_or_call: str, redis: str | None, as_json: bool) -> None:
     with open_log(redis) as log:
         found = log.trace(run_or_call)
     if as_json:
-        print_json(found["calls"])
-    elif "run" in found:
+        print_json(plain(found.calls))
+    elif found.run:
         from checkvalve.history.trace.timeline import timeline
 
         click.echo("\n".join(timeline(found)))

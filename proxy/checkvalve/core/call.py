@@ -39,7 +39,7 @@ class Operation:
     args: dict[str, Any] | None  # None: the request's own query and body
     slot: Any = None  # where its part of the reply is
     label: str = ""  # for people, where there is no name
-    plumbing: bool = False  # the protocol cannot work without it
+    plumbing: bool = False  # the protocol cannot work without it, as with MCP's `initialize`
 
     def __str__(self) -> str:
         return (self.label or f"{self.protocol} {self.name}")[:200]
@@ -47,6 +47,8 @@ class Operation:
 
 @dataclass(slots=True)
 class Call:
+    """One reading of a request: who asks for what, under which action."""
+
     id: str
     time: float
     agent: str
@@ -60,11 +62,11 @@ class Call:
     action: str | None = None
     effect: Effect = "write"
     operation: Operation | None = None
-    needs_no_action: bool = False  # a resource's read, or a protocol's plumbing
+    needs_no_action: bool = False  # a resource's read, or part of the protocol itself
     inputs: Scope = field(default_factory=dict)  # args, path, query, body, headers
     run_facts: Scope = field(default_factory=dict)
     shadow: bool = False  # its verdict is recorded, and not enforced
-    misfit: Exception | None = None  # with its schema, in shadow mode
+    misfit: Exception | None = None  # how it breaks its action's schema
     fingerprint: str = ""
     sent_at: float | None = None
     # The request's other operations, and other ways to read it. The strictest verdict covers all.

@@ -1,4 +1,4 @@
-"""Small operations on JSON values, and durations."""
+"""Small operations on JSON values, text and durations."""
 
 import json
 import re
@@ -11,6 +11,11 @@ compact = json.JSONEncoder(separators=(",", ":")).encode
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?)(ms|s|m|h|d)")
+_BLANK_LETTERS = frozenset("\u115f\u1160\u3164\uffa0\u2800\u034f")
+
+
+class Redacted(str):
+    """Text that holds no secret: it comes from the redactor, or has only our own words."""
 
 
 class Repeated(list[Any]):
@@ -55,3 +60,13 @@ def rough_duration(seconds: float) -> str:
         if seconds >= 2 * _SECONDS[unit]:
             return f"{int(seconds // _SECONDS[unit])}{unit}"
     return f"{max(0, int(seconds))}s"
+
+
+def printable(text: str) -> str:
+    """Text that cannot move the cursor, change colours, reorder or start a line."""
+    if text.isprintable() and _BLANK_LETTERS.isdisjoint(text):
+        return text
+    return "".join(
+        c if c.isprintable() and c not in _BLANK_LETTERS else c.encode("unicode_escape").decode()
+        for c in text
+    )

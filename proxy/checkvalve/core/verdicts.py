@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from checkvalve.core.spine import Machine, MachineId, Share, Step
+MachineId = tuple[str, str]  # the workflow's name, and the entity's key
 
 
 class Verdict(StrEnum):
@@ -34,19 +34,30 @@ _STATUS = {
     Verdict.UNKNOWN: 428,
     Verdict.UNVERIFIED: 424,
 }
+_WORTH_A_RETRY = (Verdict.HELD, Verdict.UNKNOWN, Verdict.UNAVAILABLE, Verdict.FROZEN)
 
 
 class Refusal(Exception):
     """An answer of Checkvalve's own, in place of the upstream's reply."""
 
     def __init__(
-        self, verdict: Verdict, reason: str, *, status: int | None = None, about: str | None = None
+        self,
+        verdict: Verdict,
+        reason: str,
+        *,
+        status: int | None = None,
+        about: str | None = None,
+        repeats: str | None = None,
+        is_final: bool | None = None,
     ) -> None:
         super().__init__(reason)
         self.verdict = verdict
         self.reason = reason
-        self.status = status or _STATUS[verdict]
-        self.about = about  # the earlier call that this one repeats, whose id the agent gets
+        self.status = status or _STATUS.get(verdict, 200)
+        self.about = about  # the call that this one is answered by, and whose id the agent gets
+        self.repeats = repeats  # an earlier call that is the cause, though this one is its own
+        # Whether it counts as the call's answer, and so as a step of a loop.
+        self.is_final = verdict not in _WORTH_A_RETRY if is_final is None else is_final
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +104,44 @@ class Fired:
 
 
 @dataclass(slots=True)
+class Machine:
+    """One entity's place in a workflow."""
+
+    workflow: str
+    key: str
+    state: str
+    entered_at: float | None = None  # None until it has first moved
+    flow: dict[str, Any] = field(default_factory=dict)
+    visits: dict[str, int] = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    overdue: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The transition that a call makes if it is applied."""
+
+    machine: MachineId
+    transition: int  # its place in the workflow's list
+    reading: int  # which of the call's readings makes it; 0 is the call itself
+
+
+@dataclass(slots=True)
+class Share:
+    """What a call adds to one counter of a limit."""
+
+    counter: str
+    limit: str
+    per: str
+    amount: float | None  # None: the reply will say
+    reading: int
+
+    @property
+    def finding(self) -> str:
+        return f"limit {self.counter}"
+
+
+@dataclass(slots=True)
 class Facts:
     """All that a decision may depend on beside the policy and the call."""
 
@@ -106,10 +155,13 @@ class Facts:
     used: dict[str, float] = field(default_factory=dict)  # of each limit's counter
     blind_writes: int = 0  # by the run, since it last read a resource
     unapproved_model: str = ""
+    etags: dict[Ref, str] = field(default_factory=dict)  # empty text for a resource that has none
 
 
 @dataclass(slots=True)
 class Decision:
+    """What the policy says about a call, with all that a send would have to store."""
+
     verdict: Verdict
     reason: str = ""
     findings: list[Finding] = field(default_factory=list)
@@ -118,8 +170,7 @@ class Decision:
     shares: list[Share] = field(default_factory=list)
     machines: list[MachineId] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    # In shadow mode, for the event: the verdict that was not enforced, and the facts behind it.
-    overruled: dict[str, Any] = field(default_factory=dict)
+    overruled: dict[str, Any] = field(default_factory=dict)  # always empty; released with the type
     needs_more: bool = False  # the facts lack one of those counters or machines
     intents: list[tuple[str, list[str]]] = field(default_factory=list)  # action, `dedupe.key`
 

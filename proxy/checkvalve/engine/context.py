@@ -1,32 +1,36 @@
 """What every part of the engine shares."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from checkvalve.core.http import Bounds
 from checkvalve.engine.background import Background
+from checkvalve.engine.ports import Upstream
 from checkvalve.engine.state.ledger import Ledger
-from checkvalve.engine.upstream.exchanges import Exchanges
+from checkvalve.engine.state.replies import Replies
+from checkvalve.engine.state.runs import Runs
 from checkvalve.policy.model import DAY, Policy
-from checkvalve.store.base import Store
+from checkvalve.store.base import Conflict, Expect, Op, Put, Store
 from checkvalve.store.vault import Vault
+
+T = TypeVar("T")
 
 _pinned: ContextVar["tuple[Context, Policy] | None"] = ContextVar("policy", default=None)
 
 
-@dataclass
 class Context:
-    latest_policy: Policy  # a reload sets this
-    bounds: Bounds
-    store: Store
-    vault: Vault
-    ledger: Ledger
-    exchanges: Exchanges
-    background: Background
-    followed: Counter[str] = field(default_factory=Counter)  # calls that a retry is waiting for
+    def __init__(
+        self, policy: Policy, store: Store, vault: Vault, upstream: Upstream, bounds: Bounds
+    ) -> None:
+        self.latest_policy = policy  # a reload sets this
+        self.store, self.vault, self.upstream, self.bounds = store, vault, upstream, bounds
+        self.background = Background()
+        self.ledger = Ledger(store)
+        self.replies = Replies(store, vault, self.background, bounds.size)
+        self.runs = Runs(store)
+        self._local: dict[type, Any] = {}
 
     @property
     def policy(self) -> Policy:
@@ -46,3 +50,25 @@ class Context:
     def keep(self) -> float:
         """For how long what is known of a run is kept."""
         return max(DAY, self.store.retention)
+
+    def local(self, kind: type[T]) -> T:
+        """This engine's one instance of a class, for what a module keeps in memory."""
+        if kind not in self._local:
+            self._local[kind] = kind()
+        instance: T = self._local[kind]
+        return instance
+
+    async def unseal(self, key: str, kind: type[T]) -> T | None:
+        (entry,) = await self.store.read([key])
+        return self.vault.load(key, entry, kind) if entry else None
+
+    async def commit_once(self, name: str, ops: list[Op]) -> None:
+        """Goes on in the background through an outage. Counts once, even if an answer is lost."""
+        key = f"once:{name}"
+
+        async def commit() -> None:
+            with contextlib.suppress(Conflict):
+                await self.store.commit([Expect(key, None), Put(key, b"", 3600), *ops])
+
+        if ops:
+            await self.background.persist(commit)

@@ -7,9 +7,15 @@ from collections.abc import Awaitable, Callable
 
 from checkvalve.core.errors import StoreError
 from checkvalve.core.lifecycle import OWNED, State
-from checkvalve.engine.holds.lifecycle import BEHIND_POLL
-from checkvalve.engine.pipeline import Engine
-from checkvalve.engine.send.settle import Result
+from checkvalve.core.values import Redacted
+from checkvalve.engine.admin import workflows
+from checkvalve.engine.build import Engine
+from checkvalve.engine.guards import beliefs
+from checkvalve.engine.holds.lifecycle import BEHIND_POLL, expire_if_due, release_if_clear
+from checkvalve.engine.resuming import resume
+from checkvalve.engine.retries import read_back
+from checkvalve.engine.send.settle import return_to_approved, store_outcome
+from checkvalve.engine.stages import Result
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import RENEW_EVERY
 from checkvalve.engine.state.records import Record
@@ -28,21 +34,21 @@ class Recovery:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._context = engine.context
+        self._ctx = engine.context
         self._store_error = ""
 
     def start(self) -> None:
         chores = [
-            (RENEW_EVERY, self._context.ledger.renew_leases),
+            (RENEW_EVERY, self._ctx.ledger.renew_leases),
             (SWEEP_EVERY, self.sweep),
             (_TIDY_EVERY, self._tidy),
             *self._engine.chores,
         ]
         for every, chore in chores:
-            self._context.background.spawn(self._repeat(every, chore), drain=False)
-        if signer := self._context.store.signer:
-            sealer = Sealer(self._context.store, self._context.vault, signer)
-            self._context.background.spawn(self._keep_sealing(sealer), drain=False)
+            self._ctx.background.spawn(self._repeat(every, chore), drain=False)
+        if signer := self._ctx.store.signer:
+            sealer = Sealer(self._ctx.store, self._ctx.vault, signer)
+            self._ctx.background.spawn(self._keep_sealing(sealer), drain=False)
 
     async def _keep_sealing(self, sealer: Sealer) -> None:
         try:
@@ -63,16 +69,16 @@ class Recovery:
 
     async def probe(self) -> None:
         """Raises StoreError unless the store takes a write: a full one still answers reads."""
-        await self._context.store.commit([Put("probe", b"", 60)])
+        await self._ctx.store.commit([Put("probe", b"", 60)])
 
     async def sweep(self) -> None:
-        if self._context.background.draining:
+        if self._ctx.background.draining:
             return
         try:
             await self._sweep()
-            if self._context.policy.workflows:
-                await self._engine.workflow_admin.sweep()
-            await self._engine.beliefs.save_unsaved()
+            if self._ctx.policy.workflows:
+                await workflows.sweep(self._ctx)
+            await beliefs.save_unsaved(self._ctx)
         except StoreError as error:
             if not self._store_error:
                 log.warning("the store is down, so writes are refused: %s", error)
@@ -83,7 +89,7 @@ class Recovery:
             self._store_error = ""
 
     async def _sweep(self) -> None:
-        store = self._context.store
+        store = self._ctx.store
         now, skipped = store.now(), 0
         while due := await store.members(keys.DUE, up_to=now, offset=skipped, limit=_PAGE):
             moved = await asyncio.gather(*(self._visit(i) for i, _ in due), return_exceptions=True)
@@ -96,7 +102,7 @@ class Recovery:
 
     async def _visit(self, call_id: str) -> bool:
         """Says whether the call has left the page of those that are due."""
-        store, ledger = self._context.store, self._context.ledger
+        store, ledger = self._ctx.store, self._ctx.ledger
         record = await ledger.get(call_id)
         if record is None or not record.due_at:
             version = record.version if record else None
@@ -108,30 +114,35 @@ class Recovery:
         elif record.state in OWNED:
             await self._take_over(record)
         elif record.state is State.UNKNOWN:
-            record = await self._engine.readback.postpone(record)
-            self._context.background.spawn(self._engine.readback.run(record), drain=False)
-        elif await self._engine.reentry.advance_hold(record):
+            record = await read_back.postpone(self._ctx, record)
+            self._ctx.background.spawn(read_back.run(self._ctx, record), drain=False)
+        elif await expire_if_due(self._ctx, record):
             pass
         elif record.state is State.APPROVED:
-            self._context.background.spawn(self._engine.reentry.resume(record))
+            self._ctx.background.spawn(resume(self._ctx, record))
             return False
+        elif record.behind and (released := await release_if_clear(self._ctx, record)):
+            self._ctx.background.spawn(resume(self._ctx, released))
         else:  # still held behind an unknown call
             again = Index(keys.DUE, call_id, store.now() + BEHIND_POLL)
             await store.commit([Expect(keys.call(call_id), record.version), again])
         return True
 
     async def _take_over(self, record: Record) -> None:
-        settling, reason = self._engine.settling, "The process that had the call stopped"
+        tx, stopped = self._ctx.ledger.begin(record), "The process that had the call stopped"
         if record.state is State.SENDING:
             state = State.FAILED if record.is_read else State.UNKNOWN
-            await settling.settle(record, Result(state, f"{reason} before the reply came."))
+            await store_outcome(
+                self._ctx, tx, Result(state, Redacted(f"{stopped} before the reply came."))
+            )
         elif record.expires_at:
-            await settling.return_to_approved(record, "", pause=0)
+            await return_to_approved(self._ctx, record)
         else:
-            await self._context.ledger.move(record, State.ABANDONED, reason=f"{reason}.")
+            tx.move(State.ABANDONED, Redacted(f"{stopped}."))
+            await self._ctx.ledger.commit(tx)
 
     async def _tidy(self) -> None:
-        self._engine.runs.forget_idle()
+        self._ctx.runs.forget_idle()
         with contextlib.suppress(StoreError):
-            await self._context.store.tidy()
-            await self._engine.runs.unlist_old()
+            await self._ctx.store.tidy()
+            await self._ctx.runs.unlist_old()

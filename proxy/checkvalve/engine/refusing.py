@@ -1,75 +1,102 @@
-"""Turns whatever stopped a call before its send into a refusal, and records it."""
+"""Records that a call was refused, and frees whatever its attempt had taken."""
 
 import contextlib
-import logging
-from typing import Any
 
-from checkvalve.core.errors import StoreError, Unreadable
+from checkvalve.core.errors import StoreError
+from checkvalve.core.lifecycle import LOCKING, State
+from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.context import Context
-from checkvalve.engine.ports import Broken, NotSent
-from checkvalve.engine.request.parse import as_refusal
-from checkvalve.engine.send.settle import Settling
-from checkvalve.engine.state import keys
+from checkvalve.engine.errors import refusal_for
+from checkvalve.engine.guards import freezes, loops
+from checkvalve.engine.send.settle import return_to_approved, store_outcome
+from checkvalve.engine.stages import Judged, Result
+from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import Record
-from checkvalve.engine.turn import Turn
 from checkvalve.eventlog import events
-from checkvalve.policy.expressions import EvaluationError
+from checkvalve.policy.redactor import Redactor
 from checkvalve.store.base import Conflict
 
-log = logging.getLogger(__name__)
+_LONGEST_OUTAGE_PAUSE = 10.0
 
 
-def held_up() -> Refusal:
-    return Refusal(Verdict.UNAVAILABLE, "Checkvalve was held up, and its checks are too old.")
-
-
-def refusal_for(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, Unreadable | EvaluationError):
-        return as_refusal(error)
-    if isinstance(error, StoreError):
-        return Refusal(Verdict.UNAVAILABLE, "Checkvalve's store is down.")
-    if isinstance(error, Conflict) and error.key.startswith(keys.frozen("")):
-        return Refusal(Verdict.FROZEN, "It was frozen while this call was being checked.")
-    if isinstance(error, Conflict):
-        return held_up()
-    if isinstance(error, NotSent):
-        return Refusal(Verdict.UNAVAILABLE, f"The upstream cannot be reached: {error}.")
-    if isinstance(error, Broken):
-        return Refusal(Verdict.INVALID, f"The request did not arrive whole: {error}.")
-    log.error("a call failed before it was sent", exc_info=error)
-    return Refusal(Verdict.UNAVAILABLE, "Checkvalve had an internal error.")
-
-
-class Refusing:
-    def __init__(self, context: Context, settling: Settling) -> None:
-        self._context = context
-        self._settling = settling
-
-    async def withdraw(self, record: Record, error: Exception, seen: dict[str, Any]) -> Refusal:
-        """Frees what an attempt had taken. A commit that failed may have taken something too."""
-        refusal = refusal_for(error)
-
-        async def withdraw() -> None:
-            await self._settling.withdraw(record, refusal, seen)
-
-        if isinstance(error, StoreError):
-            self._context.background.persist_later(withdraw)
-        elif record.version:
-            await self._context.background.persist(withdraw)
-        else:
-            return refusal
-        refusal.about = record.id  # the record's own event says it
+async def refuse(ctx: Context, judged: Judged, claim: Claim, error: Exception) -> Refusal:
+    """Gives the refusal for the agent. Its reason is redacted."""
+    if isinstance(error, freezes.MustFreeze):
+        error = await _freeze(ctx, judged, error)
+    refusal, record = refusal_for(error, judged.redactor), claim.record
+    if refusal.about == record.id:
         return refusal
-
-    async def log(self, record: Record, turn: Turn | None, refusal: Refusal) -> None:
-        store = self._context.store
-        details = {"verdict": refusal.verdict, "reason": refusal.reason, "about": refusal.about}
-        details |= turn.seen() if turn else {"policy": self._context.policy.hash}
-        logged = [events.append("refused", record, store.now(), details)]
-        if first := refusal.about or events.repeated_call(details):
-            logged.append(events.repeat(first, record, store.now()))
+    ops, claim.counts = claim.counts, []
+    if refusal.is_final:
+        ops += loops.note(ctx, judged, record.created_at, refusal.verdict)
+    # A commit that met an outage may have landed.
+    may_be_stored = isinstance(error, StoreError) and claim.has_looked
+    if not refusal.about and (record.version or may_be_stored):
+        await withdraw(ctx, record, error, judged)
+        refusal.about = record.id  # the record's own event says it
+        if ops:
+            ctx.background.spawn(ctx.store.commit(ops))
+    elif not isinstance(error, StoreError):
+        event = record.event("refused", ctx.store.now(), Redacted(refusal.reason))
+        judged.describe(event, record)
+        event.verdict, event.about, event.repeats = refusal.verdict, refusal.about, refusal.repeats
+        ops.append(record.log(event))
+        if event.earlier:
+            ops.append(events.repeat(event.earlier, record.id, event.at))
         with contextlib.suppress(StoreError):
-            await store.commit([*(turn.counts if turn else ()), *logged])
+            await ctx.store.commit(ops)
+    return refusal
+
+
+async def _freeze(ctx: Context, judged: Judged, stop: freezes.MustFreeze) -> Exception:
+    why = judged.redactor.text(stop.reason)
+    try:
+        await ctx.store.commit(
+            freezes.by_policy(ctx, judged.call.run, why, rolls_back=stop.rolls_back)
+        )
+    except StoreError as outage:
+        return outage
+    follows = "frozen, and is rolled back" if stop.rolls_back else "frozen"
+    return Refusal(Verdict.FROZEN, Redacted(f"{why} The run is now {follows}."))
+
+
+async def withdraw(
+    ctx: Context,
+    mine: Record,
+    error: Exception,
+    judged: Judged | None = None,
+    secrets: tuple[str, ...] = (),
+) -> None:
+    """Ends an attempt that sent nothing. It reads first, as a failed commit may have landed."""
+    redactor = judged.redactor if judged else Redactor(ctx.policy, mine.api, known=secrets)
+    refusal = refusal_for(error, redactor)
+
+    async def step() -> None:
+        while (record := await ctx.ledger.get(mine.id)) and record.owner == mine.owner:
+            with contextlib.suppress(Conflict):
+                if record.state in LOCKING:
+                    await _end(ctx, record, refusal, judged)
+                return
+
+    if isinstance(error, StoreError):
+        ctx.background.persist_later(step)
+    else:
+        await ctx.background.persist(step)
+
+
+async def _end(ctx: Context, record: Record, refusal: Refusal, judged: Judged | None) -> None:
+    tx, reason = ctx.ledger.begin(record), Redacted(refusal.reason)
+    if record.attempts > 1:
+        await store_outcome(ctx, tx, Result(State.UNKNOWN, Redacted(f"No resend: {reason}")))
+    elif record.expires_at and refusal.verdict is Verdict.UNAVAILABLE:
+        await return_to_approved(
+            ctx, record, min(2.0**record.outages, _LONGEST_OUTAGE_PAUSE), reason
+        )
+    else:
+        event = tx.move(State.REFUSED if record.state is State.CLAIMED else State.FAILED, reason)
+        if judged:
+            judged.describe(event, record)
+        tx.record.verdict = event.verdict = refusal.verdict
+        event.repeats = refusal.repeats
+        await ctx.ledger.commit(tx)

@@ -8,7 +8,9 @@ last one, under a key of its own, which shows up a log whose end was cut off.
 import asyncio
 import contextlib
 import json
-from dataclasses import asdict, dataclass, fields, replace
+
+from msgspec import Struct, convert
+from msgspec.structs import asdict, replace
 
 from checkvalve.core.errors import StoreError
 from checkvalve.core.values import compact
@@ -37,8 +39,7 @@ _STRETCH = 500
 _LAST_SEAL_TIMEOUT = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class Seal:
+class Seal(Struct, frozen=True):
     number: int = 0
     hash: str = ""
     at: float = 0.0
@@ -56,13 +57,10 @@ class Seal:
         """None unless it is genuine."""
         if not signer.check(entry.value) or (data := json.loads(entry.value))["kind"] != "seal":
             return None
-        return Seal(
-            **{field.name: data[field.name] for field in fields(Seal) if field.name in data}
-        )
+        return convert(data, Seal)
 
 
-@dataclass(frozen=True, slots=True)
-class Head:
+class Head(Struct, frozen=True):
     seal: Seal
     retention: float
     trimmed_to: float = 0.0  # how far an earlier, shorter retention may have reached
@@ -81,8 +79,7 @@ async def read_head(store: Store, vault: Vault) -> tuple[Entry | None, Head | No
     (entry,) = await store.read([HEAD])
     if entry:
         with contextlib.suppress(StoreError):
-            data = vault.open(HEAD, entry.value)[0]
-            return entry, Head(**{**data, "seal": Seal(**data["seal"])})
+            return entry, vault.load(HEAD, entry, Head)
         return entry, None
     # Where the head has expired, the last seal stands in for it.
     for last in await store.log(tag=SEALS, newest_first=True, limit=1):
@@ -139,7 +136,7 @@ class Sealer:
                 head = replace(head, seal=replace(self._next(old.seal, events, now), holed=holed))
                 logged = {"format": FORMAT, "kind": "seal", **asdict(head.seal)}
                 ops.append(Append(compact(logged).encode(), SEALS))
-            sealed = self._vault.seal(HEAD, asdict(head))
+            sealed = self._vault.seal(HEAD, head)
             try:
                 await store.commit([*ops, Put(HEAD, sealed, store.retention + _HEAD_OUTLIVES)])
             except Conflict:

@@ -9,15 +9,19 @@ from typing import Any
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import CheckvalveError, NotFound, Unreadable
 from checkvalve.engine.state.runs import family
+from checkvalve.eventlog.events import Event, from_json
 from checkvalve.store.base import FORMAT, Logged, Store, position_order
-
-Event = dict[str, Any]
 
 _PAGE = 200  # an event may have 256 KiB
 _SMALLEST_PAGE = 10
 
 
 def parse(entry: Logged) -> Event:
+    return from_json(exported(entry))
+
+
+def exported(entry: Logged) -> Any:
+    """An event's JSON as it was written, with its position in place of its signature."""
     try:
         event = json.loads(entry.value)
         known = event["format"] <= FORMAT and event["at"] >= 0 and event["kind"]
@@ -75,8 +79,8 @@ async def known_family(store: Store, run: str) -> list[str]:
 
 async def pages(
     store: Store, run: str | None = None, since: float | None = None, until: float | None = None
-) -> AsyncGenerator[list[Event], None]:
-    """Events, the oldest first. A page may be empty. Those that come meanwhile are left out."""
+) -> AsyncGenerator[list[Any], None]:
+    """Events as exported, oldest first, without those that come meanwhile. A page may be empty."""
     beyond = None if since is None else await store.log_before(since)
     stream = (
         entries(store, None, beyond)
@@ -85,12 +89,12 @@ async def pages(
     )
     newest = await store.log(newest_first=True, limit=1)
     end = position_order(newest[0].position) if newest else ()
-    page: list[Event] = []
+    page: list[Any] = []
     looked_at = 0
     async for entry in stream:
         if position_order(entry.position) > end:
             break
-        event = parse(entry)
+        event = exported(entry)
         if (since is None or event["at"] >= since) and (until is None or event["at"] < until):
             page.append(event)
         if not (looked_at := (looked_at + 1) % _PAGE):

@@ -3,174 +3,109 @@
 One call's new verdict changes nothing for the next: nobody knows what the agent would have done.
 """
 
-import fnmatch
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from checkvalve.core.call import Call
-from checkvalve.core.errors import Unreadable
-from checkvalve.core.spine import Machine, MachineId
-from checkvalve.core.values import ABSENT, dig
-from checkvalve.core.verdicts import Belief, Decision, Facts, Fired, Ref, Refusal, Verdict
-from checkvalve.engine.guards.freezes import lineage
-from checkvalve.engine.refusing import refusal_for
-from checkvalve.eventlog.events import resource_label
-from checkvalve.eventlog.facts import measure, remembers
-from checkvalve.eventlog.request import (
-    Event,
-    Lost,
-    NotRecorded,
-    Recording,
-    losses,
-    restored,
-    spare_null_checks,
-)
-from checkvalve.policy.decide import decide
-from checkvalve.policy.expressions import EvaluationError, Expression
-from checkvalve.policy.functions import as_ref
+from msgspec import Struct
+
+from checkvalve.core.address import BaseUrl
+from checkvalve.core.http import Bounds
+from checkvalve.core.values import ABSENT
+from checkvalve.core.verdicts import Decision, Fired, Refusal, Verdict
+from checkvalve.engine.errors import refusal_for
+from checkvalve.engine.evaluate import evaluate
+from checkvalve.engine.request.matching import Matcher
+from checkvalve.engine.request.routing import Route
+from checkvalve.engine.stages import Judged
+from checkvalve.engine.state.runs import lineage
+from checkvalve.eventlog.events import CallEvent
+from checkvalve.eventlog.facts import RecordedFacts
+from checkvalve.eventlog.lost import NotRecorded
+from checkvalve.eventlog.request import RecordedRequest
+from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.model import Action, Policy
+from checkvalve.wire.payload import Payload
 
 _DECIDING = ("read", "sending", "held", "refused")
 _MOST_GAPS = 1000  # a fact's name may be the agent's own text
 
 
-class _Retrial:
-    """One call. A doubt is a fact that is not there, for a check that comes after the rules."""
-
-    def __init__(self, policy: Policy, event: Event, unapproved_model: str) -> None:
-        self._policy, self._event = policy, event
-        self._facts = Facts(0.0, unapproved_model=unapproved_model)
-        self.action: Action | None = None
-        self.doubts: list[NotRecorded] = []
-
-    def decide(self) -> Decision:
-        if "request" not in self._event["facts"]:
-            raise NotRecorded("the call", "was too large to record")
-        api = self._policy.apis[self._event["api"]]
-        self._recording = Recording(self._policy, api, self._event)
-        self._recorded = self._recording.facts
-        try:
-            call = self._recording.call()
-            self.action = self._policy.action(call)
-            self._load(call)
-        except (Refusal, Unreadable, EvaluationError) as error:
-            stop = refusal_for(error)
-            name = "schema" if stop.verdict is Verdict.INVALID else "error"
-            return Decision(stop.verdict, stop.reason, fired=[Fired(name, stop.verdict, "")])
-        decision = decide(self._policy, call, self._facts)
-        if decision.needs_more:
-            self._load_totals(decision)
-            self._facts.machines = {name: self._machine(name) for name in decision.machines}
-            decision = decide(self._policy, call, self._facts)
-        return decision
-
-    def _load(self, call: Call) -> None:
-        facts = self._facts
-        facts.now = self._recording.request["began"]
-        facts.state, *facts.other_states = map(self._state, [call, *call.other_readings])
-        if call.effect != "write":
-            return
-        for ref in facts.fetched:
-            self._load_belief(ref)
-        if self._policy.apis[call.api].reground:
-            if "blind_writes" not in self._recorded:
-                self.doubts.append(
-                    NotRecorded("the run's writes since its last read", "are unknown")
-                )
-            facts.blind_writes = self._recorded.get("blind_writes", 0)
-
-    def _state(self, call: Call) -> dict[str, Any]:
-        state: dict[str, Any] = {}
-        scope = {**call.scope(), "state": state}
-        for name, expression in self._policy.action(call).state.items():
-            named = expression.value(scope)
-            refs = named if isinstance(named, list) else [named]
-            values = [self._fetched(expression, ref, f"state.{name}") for ref in refs]
-            state[name] = values if isinstance(named, list) else values[0]
-        return state
-
-    def _resource(self, ref: Ref) -> Event | None:
-        wanted = [ref.api, ref.resource, list(ref.params)]
-        read = str(self._policy.resource(ref).read.pattern)
-        entries = self._recorded.get("resources", ())
-        return next((e for e in entries if e["ref"] == wanted and e.get("read") == read), None)
-
-    def _fetched(self, expression: Expression, named: Any, name: str) -> Any:
-        if named is None:
-            return None
-        if (ref := as_ref(named)) is None:
-            raise expression.failure("a state entry must be a resource, a list of them, or null")
-        entry, value = self._resource(ref), ABSENT
-        if entry and entry["in"] is None:
-            value = None
-        elif entry and entry["in"]:
-            reading, *path = entry["in"]
-            value = self._recording.readings[reading].get("state", {})
-            for step in path:
-                value = value[step] if isinstance(value, dict | list) else value
-        if value is ABSENT:
-            resource = self._policy.resource(ref)
-            if resource.watch or resource.must_read:
-                self.doubts.append(NotRecorded(name))
-            return Lost(name)
-        self._facts.fetched[ref] = value
-        return restored(value, name)
-
-    def _load_belief(self, ref: Ref) -> None:
-        entry, resource = self._resource(ref), self._policy.resource(ref)
-        assert entry is not None
-        name = f"what the run had read of {ref.resource}"
-        if not self._recording.request.get("is_write") and (resource.watch or resource.must_read):
-            self.doubts.append(NotRecorded(name))
-        for belief in self._recorded.get("beliefs", ()):
-            if (belief["api"], belief["resource"]) != (ref.api, resource_label(entry)):
-                continue
-            watched, now = belief["watched"], restored(self._facts.fetched[ref], ref.resource)
-            for field in resource.watch if watched is not None else ():
-                gaps = [NotRecorded(f"{name}.{field}")] if field not in entry["watch"] else []
-                gaps += losses(restored(watched.get(field), f"{name}.{field}", computed=True))
-                gaps += _losses_at(now, field) if field in watched else ()
-                if gaps:
-                    self.doubts += gaps
-                    watched = {k: v for k, v in watched.items() if k != field}
-            self._facts.beliefs[ref] = Belief(watched, belief["read_at"], belief["call"])
-
-    def _load_totals(self, decision: Decision) -> None:
-        recorded = {entry["counter"]: entry for entry in self._recorded.get("limits", ())}
-        for share in decision.shares:
-            entry = recorded.get(share.counter, {})
-            is_same = entry.get("measure") == measure(self._policy.limits[share.limit])
-            if not is_same or entry["used"] is None:
-                self.doubts.append(NotRecorded(f"the total of the limit {share.limit}"))
-            self._facts.used[share.counter] = (is_same and entry["used"]) or 0.0
-
-    def _machine(self, name: MachineId) -> Machine:
-        for entry in self._recorded.get("machines", ()):
-            if (entry["workflow"], entry["key"]) == name and isinstance(entry["flow"], dict):
-                flow = restored(entry["flow"], "flow", computed=True)
-                for field in {*remembers(self._policy.workflows[name[0]])} - {*entry["remembers"]}:
-                    flow[field] = Lost(f"flow.{field}")
-                return Machine(*name, entry["state"], flow=flow, visits=entry["visits"])
-        raise NotRecorded(f"the state of the workflow {name[0]}")
+class Change(Struct):
+    id: str
+    at: float
+    run: str
+    agent: str
+    api: str
+    action: str | None
+    operation: str | None
+    method: str
+    url: str
+    args: Any
+    was: str
+    now: str
+    rules: list[str]
+    reason: str
 
 
-def _losses_at(value: Any, dotted: str) -> list[NotRecorded]:
-    *parents, last = dotted.split(".")
-    for name in parents:
-        if isinstance(value, Lost):
-            break
-        value = dig(value, name)
-    return list(losses(value if isinstance(value, Lost) else dig(value, last)))
+class Gap(Struct):
+    """Calls that could not be decided, as a fact was not recorded."""
+
+    action: str
+    rule: str | None  # that reads the fact
+    problem: str
+    example: str
+    calls: int = 0
+    otherwise_changed: int = 0
 
 
-def _reader(action: Action | None, fact: str) -> str | None:
+class RuleCount(Struct):
+    rule: str
+    was: str
+    now: str
+    calls: int
+
+
+class Summary(Struct):
+    policy: str
+    calls: int
+    changed: int
+    rules: list[RuleCount]
+    not_recorded: list[Gap]
+    no_policy: dict[str, int]
+    stopped_early: dict[str, int]
+
+
+def _judge(policy: Policy, event: CallEvent, model: str) -> tuple[Judged, list[NotRecorded]]:
+    """With the facts that a check after the rules lacked. Raises as the matcher does."""
+    request = RecordedRequest(policy, event)
+    call, route = (
+        request.call(),
+        Route(policy.apis[event.api], BaseUrl("https", "", None, request.logged.base)),
+    )
+    matcher = Matcher(policy, route, request, Payload(call.request, Bounds()))
+    matched = matcher.match(
+        call, request.message(call.request.path), websocket=request.logged.websocket
+    )
+    facts = RecordedFacts(policy, matched.call, request.facts, model)
+    try:
+        evaluate(matched, facts).send(None)  # recorded facts never wait, so it needs no event loop
+    except StopIteration as done:
+        return done.value, facts.doubts
+    raise RuntimeError("a replay waited for something")
+
+
+def _stopped(error: Exception) -> Decision:
+    """For a call that does not get as far as its rules."""
+    stop = refusal_for(error)
+    name = "schema" if stop.verdict is Verdict.INVALID else "error"
+    return Decision(stop.verdict, stop.reason, fired=[Fired(name, stop.verdict, "")])
+
+
+def _reader(action: Action, fact: str) -> str | None:
     """The first of the action's rules or values that names the fact."""
-    if action is None:
-        return None
-    rules = [*action.rules, *(rule for step in action.transitions for rule in step.rules)]
     readers = [(f"vars.{name}", [expression]) for name, expression in action.vars.items()]
-    for name, expressions in [*readers, *((rule.name, rule.expressions) for rule in rules)]:
+    for name, expressions in [*readers, *((r.name, r.expressions) for r in action.every_rule)]:
         for expression in expressions:
             reads: Any = expression.reads
             for step in fact.split("."):
@@ -182,106 +117,90 @@ def _reader(action: Action | None, fact: str) -> str | None:
 
 class Replay:
     def __init__(self, policy: Policy) -> None:
-        spare_null_checks(policy)
+        for api in policy.apis.values():
+            for action in (api.default_action, *api.actions.values()):
+                for expression in action.expressions:
+                    expression.spare_null_checks()
         self._policy = policy
         self._calls = self._changed = 0
         self._rules: Counter[tuple[str, str, str]] = Counter()
-        self._gaps: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._gaps: dict[tuple[str, str | None, str], Gap] = {}
         self._unguarded: Counter[str] = Counter()
         self._undecided: Counter[str] = Counter()
         self._unapproved: dict[str, tuple[str, float]] = {}  # by run: a model, and since when
 
-    def changes(self, events: Iterable[Event]) -> Iterator[dict[str, Any]]:
+    def changes(self, events: Iterable[CallEvent]) -> Iterator[Change]:
         for event in events:
-            if event["kind"] == "model" and not self._approves(event["model"], event["api"]):
-                self._unapproved.setdefault(event["run"], (event["model"], event["at"]))
-            elif "decided" in event and event["kind"] in _DECIDING:
-                if event["api"] not in self._policy.apis:
-                    self._unguarded[event["api"]] += 1
-                elif change := self._retry(event):
-                    yield change
-            elif event["kind"] in ("refused", "replayed") and not event.get("undoes"):
-                self._undecided[event["verdict"]] += 1
+            api = self._policy.apis.get(event.api)
+            if event.model and api and not api.approves(event.model):
+                self._unapproved.setdefault(event.run, (event.model, event.at))
+            elif event.decided and event.kind in _DECIDING:
+                if api is None:
+                    self._unguarded[event.api] += 1
+                elif (decision := self.decide(event)) and decision.verdict != event.decided:
+                    yield self._change(event, decision)
+            elif event.kind in ("refused", "replayed") and not event.undoes:
+                self._undecided[event.verdict or ""] += 1
 
-    def _approves(self, model: str, api: str) -> bool:
-        globs = self._policy.apis[api].approved_models if api in self._policy.apis else None
-        return globs is None or any(fnmatch.fnmatchcase(model, glob) for glob in globs)
-
-    def _unapproved_model(self, event: Event) -> str:
-        recorded: str = event["facts"].get("unapproved_model", "")
-        if event["policy"] == self._policy.hash:
+    def _unapproved_model(self, event: CallEvent) -> str:
+        recorded = event.facts.unapproved_model if event.facts else ""
+        checking = [api for api in self._policy.apis.values() if api.approved_models is not None]
+        is_still = recorded and checking and not any(api.approves(recorded) for api in checking)
+        if event.policy == self._policy.hash or is_still:
             return recorded
-        checking = [
-            api.name for api in self._policy.apis.values() if api.approved_models is not None
-        ]
-        if recorded and checking and not any(self._approves(recorded, api) for api in checking):
-            return recorded
-        began = event["facts"].get("request", {}).get("began", 0)
-        served = filter(None, map(self._unapproved.get, lineage(event["run"])))
+        began = event.facts.request.began if event.facts and event.facts.request else 0
+        served = filter(None, map(self._unapproved.get, lineage(event.run)))
         return next((model for model, at in served if at < began), "")
 
-    def _retry(self, event: Event) -> dict[str, Any] | None:
+    def decide(self, event: CallEvent) -> Decision | None:
+        """None, and a gap is noted, if the verdict rests on what was not recorded."""
         self._calls += 1
-        retrial = _Retrial(self._policy, event, self._unapproved_model(event))
         try:
-            decision = retrial.decide()
+            judged, doubts = _judge(self._policy, event, self._unapproved_model(event))
         except NotRecorded as gap:
-            self._note_gap(event, retrial.action, gap, None)
+            self._note_gap(event, None, gap, None)
             return None
+        except (Refusal, *FAILURES) as error:
+            return _stopped(error)
+        action = self._policy.action(judged.call)
+        if isinstance(judged.stop, NotRecorded):
+            self._note_gap(event, action, judged.stop, None)
+            return None
+        decision = (
+            _stopped(judged.stop) if judged.stop and not judged.is_decided else judged.decision
+        )
         # Only a limit that freezes is stronger than a block.
         may_freeze = any(self._policy.limits[s.limit].then == "freeze" for s in decision.shares)
-        if retrial.doubts and (
-            may_freeze or decision.verdict not in (Verdict.BLOCKED, Verdict.INVALID)
-        ):
-            self._note_gap(event, retrial.action, retrial.doubts[0], decision.verdict)
+        if doubts and (may_freeze or decision.verdict not in (Verdict.BLOCKED, Verdict.INVALID)):
+            self._note_gap(event, action, doubts[0], decision.verdict)
             return None
-        return None if decision.verdict == event["decided"] else self._change(event, decision)
+        return decision
 
     def _note_gap(
-        self, event: Event, action: Action | None, gap: NotRecorded, otherwise: Verdict | None
+        self, event: CallEvent, action: Action | None, gap: NotRecorded, otherwise: Verdict | None
     ) -> None:
-        if event["policy"] == self._policy.hash:
+        if event.policy == self._policy.hash:
             return  # the same policy on the same facts, whatever they were
-        name = ".".join(filter(None, (event["api"], action.name if action else event["action"])))
-        key: tuple[Any, ...] = name, _reader(action, gap.fact), str(gap)
+        name = ".".join(filter(None, (event.api, action.name if action else event.action)))
+        key = name, _reader(action, gap.fact) if action else None, str(gap)
         if key not in self._gaps and len(self._gaps) >= _MOST_GAPS:
             key = name, None, "other facts were not recorded"
-        entry = self._gaps.setdefault(
-            key,
-            {"action": name, "rule": key[1], "problem": key[2], "example": event["call"]}
-            | {"calls": 0, "otherwise_changed": 0},
-        )
-        entry["calls"] += 1
-        entry["otherwise_changed"] += otherwise not in (None, event["decided"])
+        entry = self._gaps.setdefault(key, Gap(*key, event.call))
+        entry.calls += 1
+        entry.otherwise_changed += otherwise not in (None, event.decided)
 
-    def _change(self, event: Event, decision: Decision) -> dict[str, Any]:
-        was, now = event["decided"], decision.verdict
+    def _change(self, e: CallEvent, decision: Decision) -> Change:
+        was, now = e.decided or "", decision.verdict
         began = [f.name for f in decision.fired if f.verdict == now and not f.shadow]
-        ceased = [f["name"] for f in event.get("fired", ()) if not f["shadow"]]
+        ceased = [f.name for f in e.fired if not f.shadow]
         rules = list(dict.fromkeys(ceased if now is Verdict.ALLOWED else began)) or ["error"]
         self._changed += 1
         self._rules.update((rule, was, now) for rule in rules)
-        names = ("at", "run", "agent", "api", "action", "operation", "method", "url")
-        return {
-            "id": event["call"],
-            **{name: event.get(name) for name in names},
-            "args": event["facts"].get("args", {}),
-            "was": was,
-            "now": now,
-            "rules": rules,
-            "reason": decision.reason,
-        }
+        call = e.call, e.at, e.run, e.agent, e.api, e.action, e.operation, e.method, e.url, e.args
+        return Change(*call, was, now, rules, decision.reason)
 
-    def summary(self) -> dict[str, Any]:
-        return {
-            "policy": self._policy.hash,
-            "calls": self._calls,
-            "changed": self._changed,
-            "rules": [
-                {"rule": rule, "was": was, "now": now, "calls": calls}
-                for (rule, was, now), calls in self._rules.most_common()
-            ],
-            "not_recorded": sorted(self._gaps.values(), key=lambda gap: -gap["calls"]),
-            "no_policy": dict(self._unguarded),
-            "stopped_early": dict(self._undecided),
-        }
+    def summary(self) -> Summary:
+        rules = [RuleCount(*change, calls) for change, calls in self._rules.most_common()]
+        gaps = sorted(self._gaps.values(), key=lambda gap: -gap.calls)
+        left_out = dict(self._unguarded), dict(self._undecided)
+        return Summary(self._policy.hash, self._calls, self._changed, rules, gaps, *left_out)

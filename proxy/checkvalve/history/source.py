@@ -1,7 +1,7 @@
 """The log, as commands reach it: through a server if one is up, or else in the store itself.
 
     with open_log() as log:
-        for event in log.events(run="nightly"):
+        for event in log.calls(run="nightly"):
             ...
 
 Heavy imports are late, as a command that asks a server needs none of them.
@@ -12,49 +12,62 @@ import contextlib
 import json
 import math
 import os
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlencode
+
+import msgspec
 
 from checkvalve.admin_client import AdminClient, NoServer
 from checkvalve.core.errors import CheckvalveError
+from checkvalve.eventlog.events import CallEvent, from_json
+from checkvalve.history.calls import Traced
 from checkvalve.home import Home
 
 if TYPE_CHECKING:
     from checkvalve.store.redis import RedisStore
     from checkvalve.store.sqlite import SqliteStore
 
-Event = dict[str, Any]
 T = TypeVar("T")
 
 
-class Log(Protocol):
-    def events(
+class Log(ABC):
+    def calls(
         self, run: str | None = None, since: float | None = None, until: float | None = None
-    ) -> Iterator[Event]:
-        """The oldest first, in constant memory. Times are Unix seconds; `until` is left out.
+    ) -> Iterator[CallEvent]:
+        events = map(from_json, self.export(run, since, until))
+        return (event for event in events if isinstance(event, CallEvent))
+
+    @abstractmethod
+    def export(
+        self, run: str | None = None, since: float | None = None, until: float | None = None
+    ) -> Iterator[Any]:
+        """Each event's JSON, the oldest first, in constant memory. Times are Unix seconds.
 
         With `run`, the events of its calls and its children's; an unknown run raises an error.
-        Without, also those of operators, which have no `call`.
+        Without, also those of operators.
         """
 
+    @abstractmethod
     def size(self) -> int | None:
         """About how many events there are in all."""
 
-    def trace(self, run_or_call: str) -> dict[str, Any]:
-        """For `history.timeline` if it has `run`, and for `history.why` if it has `call`."""
+    @abstractmethod
+    def trace(self, run_or_call: str) -> Traced: ...
 
+    @abstractmethod
     def verify(self, head: str = "") -> Iterator[dict[str, Any]]:
         """Reports of progress, and last the result, which has `ok`."""
 
 
-class _ServerLog:
+class _ServerLog(Log):
     def __init__(self, client: AdminClient) -> None:
         self._client = client
 
-    def events(
+    def export(
         self, run: str | None = None, since: float | None = None, until: float | None = None
-    ) -> Iterator[Event]:
+    ) -> Iterator[Any]:
         wanted = {"run": run, "since": since, "until": until}
         given = {name: value for name, value in wanted.items() if value is not None}
         query = "?" + urlencode(given, errors="replace")
@@ -64,16 +77,15 @@ class _ServerLog:
         size: int | None = self._client.get("log", "size")["events"]
         return size
 
-    def trace(self, run_or_call: str) -> dict[str, Any]:
-        found: dict[str, Any] = self._client.get("trace", run_or_call, query="?full=1")
-        return found
+    def trace(self, run_or_call: str) -> Traced:
+        return msgspec.convert(self._client.get("trace", run_or_call, query="?full=1"), Traced)
 
     def verify(self, head: str = "") -> Iterator[dict[str, Any]]:
         query = "?" + urlencode({"head": head}, errors="replace")
         return map(json.loads, self._client.lines("log", "verify", query=query))
 
 
-class _StoreLog:
+class _StoreLog(Log):
     def __init__(self, store: "SqliteStore | RedisStore", runner: asyncio.Runner) -> None:
         self._store = store
         self._runner = runner
@@ -85,9 +97,9 @@ class _StoreLog:
         while (item := self._runner.run(step())) is not None:
             yield item
 
-    def events(
+    def export(
         self, run: str | None = None, since: float | None = None, until: float | None = None
-    ) -> Iterator[Event]:
+    ) -> Iterator[Any]:
         from checkvalve.history.reading import pages
 
         for page in self._each(pages(self._store, run, since, until)):
@@ -96,13 +108,13 @@ class _StoreLog:
     def size(self) -> int | None:
         return self._runner.run(self._store.log_size())
 
-    def trace(self, run_or_call: str) -> dict[str, Any]:
+    def trace(self, run_or_call: str) -> Traced:
         from checkvalve.history.trace.finding import trace
 
         return self._runner.run(trace(self._store, run_or_call))
 
     def verify(self, head: str = "") -> Iterator[dict[str, Any]]:
-        from checkvalve.eventlog.verify import Verification
+        from checkvalve.history.verify import Verification
         from checkvalve.store.vault import Vault
 
         home = Home()

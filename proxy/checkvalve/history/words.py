@@ -2,12 +2,12 @@
 
 import json
 import time
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from checkvalve.core.values import rough_duration, shown
-
-Data = dict[str, Any]
+from checkvalve.eventlog.events import CallStep, OperatorEvent
+from checkvalve.history.calls import CallView
 
 _STEPS = {
     "sending": "sent",
@@ -15,6 +15,13 @@ _STEPS = {
     "reply_dropped": "its reply was dropped on purpose (--chaos)",
     "unmetered": "its reply did not say what it used",
 }
+
+
+class _Named(Protocol):
+    action: str | None
+    operation: str | None
+    method: str
+    url: str
 
 
 def clock(at: float) -> str:
@@ -37,7 +44,7 @@ def clipped(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def pairs(fields: Data, width: int = 40) -> str:
+def pairs(fields: dict[str, Any], width: int = 40) -> str:
     """A field's name is the agent's text too, and must not pass for a name and a value."""
     return " ".join(
         f"{name if name.replace('.', '_').isidentifier() else json.dumps(name)}={shown(v, width)}"
@@ -45,74 +52,72 @@ def pairs(fields: Data, width: int = 40) -> str:
     )
 
 
-def what(call: Data, width: int = 100) -> str:
-    request = call["operation"] or f"{call['method']} {urlsplit(call['url']).path}"
-    if call.get("undoes"):
-        request = f"undo of {call['undoes']}: {request}"
-    elif call["action"] and not call["operation"]:
-        request = f"{call['action']}: {request}"
-    return clipped(f"{request} {pairs(call['args'])}".strip(), width)
+def what(call: _Named, args: dict[str, Any], undoes: str | None = None, width: int = 100) -> str:
+    request = call.operation or f"{call.method} {urlsplit(call.url).path}"
+    if undoes:
+        request = f"undo of {undoes}: {request}"
+    elif call.action and not call.operation:
+        request = f"{call.action}: {request}"
+    return clipped(f"{request} {pairs(args)}".strip(), width)
 
 
-def step_name(step: Data) -> str:
-    kind = step["kind"]
-    if kind == "refused" or (kind == "read" and step["verdict"] != "allowed"):
-        return str(step["verdict"])
-    if kind == "sending" and step["attempt"] > 1:
+def step_name(step: CallStep) -> str:
+    kind = step.kind
+    if kind == "refused" or (kind == "read" and step.verdict != "allowed"):
+        return str(step.verdict)
+    if kind == "sending" and (step.attempt or 0) > 1:
         return "sent again"
     if kind == "late_reply":
-        return f"a late reply said {step['outcome']}"
+        return f"a late reply said {step.outcome}"
     if kind == "model":
-        return f"served by {step['model']}"
+        return f"served by {step.model}"
     name = _STEPS.get(kind, kind.replace("_", " "))
-    if step.get("verdict") == "unverified":
+    if step.verdict == "unverified":
         name += ", unverified"
-    who = step.get("reviewer") or step.get("by")
+    who = step.reviewer or step.by
     return f"{name} by {who}" if who else name
 
 
-def step_line(step: Data) -> str:
-    head = " ".join(map(str, filter(None, (step_name(step), step.get("status")))))
-    note = step.get("note") if step.get("note", "") not in step.get("reason", "") else ""
-    words = " ".join(filter(None, (step.get("reason"), note and f"Note: {note}")))
+def step_line(step: CallStep) -> str:
+    head = " ".join(map(str, filter(None, (step_name(step), step.status))))
+    note = step.note if step.note and step.note not in step.reason else ""
+    words = " ".join(filter(None, (step.reason, note and f"Note: {note}")))
     return f"{head}: {words}" if words else head
 
 
-def course(call: Data) -> str:
+def course(call: CallView) -> str:
     """Such as `held -> approved by ana -> applied 200`. A send shows in how it ended."""
-    steps = [
-        step for step in call["steps"] if step["kind"] not in ("model", "charged", "unmetered")
-    ]
-    last_send = steps[-1:] if steps and steps[-1]["kind"] == "sending" else []
-    ended = [step for step in steps if step["kind"] != "sending" or step["attempt"] > 1]
+    steps = [step for step in call.steps if step.kind not in ("model", "charged", "unmetered")]
+    last_send = steps[-1:] if steps and steps[-1].kind == "sending" else []
+    ended = [step for step in steps if step.kind != "sending" or (step.attempt or 0) > 1]
     names = [
-        " ".join(map(str, filter(None, (step_name(step), step.get("status")))))
+        " ".join(map(str, filter(None, (step_name(step), step.status))))
         for step in ended
         if step not in last_send
     ]
     return " -> ".join([*names, *(["sent, no reply yet"] if last_send else [])]) or "under way"
 
 
-def shadow_lines(call: Data) -> list[str]:
+def shadow_lines(call: CallView) -> list[str]:
     lines = [
-        f"Shadow rule {fired['name']} would have {fired['verdict']} it: {fired['reason']}"
-        for fired in call["fired"]
-        if fired["shadow"]
+        f"Shadow rule {fired.name} would have {fired.verdict} it: {fired.reason}"
+        for fired in call.fired
+        if fired.shadow
     ]
-    if would := call["shadow"]:
-        lines.append(f"In shadow mode. It would have been {would['verdict']}: {would['reason']}")
+    if would := call.shadow:
+        lines.append(f"In shadow mode. It would have been {would.verdict}: {would.reason}")
     return lines
 
 
-def event_line(event: Data) -> str:
-    kind, why = event["kind"], event.get("why")
+def event_line(event: OperatorEvent) -> str:
+    kind, why = event.kind, event.why
     if kind == "workflow":
-        move = f"{event['from']} -> {event['to']}" if "to" in event else "is overdue"
-        return f"Workflow {event['workflow']}: {move}" + (" (undone)" if "undoes" in event else "")
-    subject = "Everything" if event["run"] == "*" else f"Run {event['run']}"
+        move = f"{event.origin} -> {event.to}" if event.to else "is overdue"
+        return f"Workflow {event.workflow}: {move}" + (" (undone)" if event.undoes else "")
+    subject = "Everything" if event.run == "*" else f"Run {event.run}"
     if kind == "labelled":
-        return f"{subject} labelled {pairs(event['labels'])}"
+        return f"{subject} labelled {pairs(event.labels or {})}"
     deed = {"rollback": "is being rolled back", "rolled_back": "was rolled back"}.get(kind, kind)
-    to = f" to {event['to']}" if event.get("to") else ""
-    by = f" by {event['by']}" if event.get("by") else ""
+    to = f" to {event.to}" if event.to else ""
+    by = f" by {event.by}" if event.by else ""
     return f"{subject} {deed}{to}{by}" + (f": {why}" if why else "")

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from checkvalve.core.values import ABSENT, canonical, shown
+from msgspec.structs import replace
 
-Event = dict[str, Any]
+from checkvalve.core.values import ABSENT, canonical, shown
+from checkvalve.eventlog.events import CallEvent, LoggedFacts
 
 _ATTEMPTS = ("sending", "held", "refused")
 _MOST_FIELDS = 4
@@ -14,12 +15,12 @@ _MOST_FIELDS = 4
 
 @dataclass
 class _Loss:
-    sent: Event
-    retry: Event | None = None  # the first call that Checkvalve knew for a repeat of it
-    next_alike: Event | None = None  # or else the agent's next write to the same place
+    sent: CallEvent
+    retry: CallEvent | None = None  # the first call that Checkvalve knew for a repeat of it
+    next_alike: CallEvent | None = None  # or else the agent's next write to the same place
 
 
-def report(events: Iterable[Event]) -> Iterator[str]:
+def report(events: Iterable[CallEvent]) -> Iterator[str]:
     """`events` are those of one run, the oldest first."""
     losses, applied = _follow(events)
     if not losses:
@@ -31,55 +32,41 @@ def report(events: Iterable[Event]) -> Iterator[str]:
     yield f"chaos: lost the reply to {len(losses)} write{'s' * (len(losses) > 1)}: {counts}"
     for loss, (_, words) in zip(losses, fates, strict=True):
         sent = loss.sent
-        yield f"  {sent['call']} {sent.get('operation') or ' '.join(_route(sent))}: {words}"
+        yield f"  {sent.call} {sent.operation or ' '.join(_route(sent))}: {words}"
     if "may have run twice" in kinds:
         yield "chaos: to stop a retry that has another payload, give its action a `dedupe.key`"
 
 
-def _follow(events: Iterable[Event]) -> tuple[list[_Loss], set[str]]:
-    sent: dict[str, Event] = {}
+def _follow(events: Iterable[CallEvent]) -> tuple[list[_Loss], set[str]]:
+    sent: dict[str, CallEvent] = {}
     losses: dict[str, _Loss] = {}
     unanswered: dict[Any, list[_Loss]] = {}  # by place
     applied: set[str] = set()
     for event in events:
-        kind, call = event["kind"], event.get("call", "")
+        kind, call = event.kind, event.call
         if kind == "applied":
             applied.add(call)
         elif kind == "reply_dropped":
             losses[call] = _Loss(sent.get(call, event))
             unanswered.setdefault(_place(event), []).append(losses[call])
-        elif repeated := [losses[name] for name in _names_in(event) if name in losses]:
-            repeated[0].retry = repeated[0].retry or event
+        elif kind in ("replayed", *_ATTEMPTS) and (repeated := losses.get(event.earlier or "")):
+            repeated.retry = repeated.retry or event
         elif kind in _ATTEMPTS and call not in sent:
             waiting = [loss for loss in unanswered.pop(_place(event), ()) if not loss.retry]
             if waiting:
                 waiting.pop().next_alike = event
                 unanswered[_place(event)] = waiting
         if kind == "sending":
-            sent[call] = {**event, "facts": {"args": _args(event)}}
+            sent[call] = replace(event, facts=LoggedFacts(args=event.args))
     return list(losses.values()), applied
 
 
-def _names_in(event: Event) -> list[str]:
-    """The earlier calls that a replay, refusal or hold is about."""
-    if event["kind"] not in ("replayed", *_ATTEMPTS):
-        return []
-    shadow = event.get("shadow") or {}
-    reason = event.get("reason") or shadow.get("reason") or ""
-    return [event.get("about") or shadow.get("about") or "", *reason.replace(",", " ").split()]
+def _route(event: CallEvent) -> tuple[str, str]:
+    return event.method, event.url.partition("?")[0]
 
 
-def _route(event: Event) -> tuple[str, str]:
-    return event["method"], event["url"].partition("?")[0]
-
-
-def _place(event: Event) -> tuple[Any, ...]:
-    return event["run"], event["agent"], *_route(event), event.get("operation")
-
-
-def _args(event: Event) -> dict[str, Any]:
-    args: dict[str, Any] = event.get("facts", {}).get("args", {})
-    return args
+def _place(event: CallEvent) -> tuple[Any, ...]:
+    return event.run, event.agent, *_route(event), event.operation
 
 
 def _fate(loss: _Loss, applied: set[str]) -> tuple[str, str]:
@@ -87,19 +74,19 @@ def _fate(loss: _Loss, applied: set[str]) -> tuple[str, str]:
     again = loss.retry or loss.next_alike
     if again is None:
         return "not retried", "not retried; the agent may think that it failed"
-    if again["kind"] == "replayed":
+    if again.kind == "replayed":
         return "retried and stopped", "retried, and answered with the first reply"
-    changes = _changes(_args(loss.sent), _args(again))
-    is_sure = loss.retry or (_args(again) and not changes)
-    how = f"{'retried as' if is_sure else 'followed by'} {again['call']}"
+    changes = _changes(loss.sent.args, again.args)
+    is_sure = loss.retry or (again.args and not changes)
+    how = f"{'retried as' if is_sure else 'followed by'} {again.call}"
     how += f" with another payload ({changes})" if changes else ""
-    if again["call"] in applied and is_sure:
+    if again.call in applied and is_sure:
         return "ran twice", f"{how}, so it ran twice"
-    if again["call"] in applied:
+    if again.call in applied:
         return "may have run twice", f"{how}; if that was a retry, it ran twice"
-    if again["kind"] == "sending":
+    if again.kind == "sending":
         return "sent again", f"{how}, which was sent and is not known to have taken effect"
-    verdict = "held" if again["kind"] == "held" else f"refused ({again.get('verdict')})"
+    verdict = "held" if again.kind == "held" else f"refused ({again.verdict})"
     return "retried and stopped" if is_sure else "may have been retried", f"{how}: {verdict}"
 
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from checkvalve.core.call import Scope
-from checkvalve.core.errors import Unreadable
-from checkvalve.policy.expressions import EvaluationError, Expression
+from checkvalve.policy.expressions import FAILURES, Expression
 from checkvalve.policy.templates import Template
 
 
@@ -21,13 +20,6 @@ class Expectation:
     def expressions(self) -> list[Expression]:
         return [self.expect, *self.reason.expressions]
 
-    def breach(self, scope: Scope) -> str | None:
-        """Why it does not hold. What cannot be evaluated has not been shown to hold."""
-        try:
-            return None if self.expect.holds(scope) else self.reason.text(scope)
-        except (EvaluationError, Unreadable) as error:
-            return str(error)
-
 
 @dataclass(frozen=True)
 class Summary:
@@ -40,6 +32,6 @@ class Summary:
         try:
             value = self.value.value(scope)
             lost = [c.source for c in self.preserves if not c.holds({**scope, "summary": value})]
-        except (EvaluationError, Unreadable) as error:
+        except FAILURES as error:
             return None, str(error)
         return value, "; ".join(lost)

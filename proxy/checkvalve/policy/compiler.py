@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from checkvalve.core.address import BaseUrl
-from checkvalve.core.masking import Masker
 from checkvalve.core.values import parse_duration
+from checkvalve.masking.masker import Masker
 from checkvalve.policy.checks import Summary
 from checkvalve.policy.compile_expressions import (
     CHECKING,

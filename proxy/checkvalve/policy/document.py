@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from checkvalve.core.errors import CheckvalveError
-from checkvalve.core.masking import MASK, Masker
+from checkvalve.masking.masker import MASK, Masker
 
 Path = tuple[str | int, ...]
 
@@ -251,9 +251,10 @@ def _unbounded(node: yaml.Node) -> _Problem:
 
 
 def _without_secrets(line: str, is_secret: bool) -> str:
-    line = re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=[?&]key=)\S+|(?<=token=)\S+", MASK, line)
+    masker = Masker()
+    line = re.sub(r"(?<=://)[^/\s]+(?=@)", MASK, masker.mask(line, clip=False))
     for key in re.finditer(r"""([\w-]{1,80})["']?:\s*(?=\S)""", line):
-        if is_secret or key[1] == "headers" or Masker().headers([(key[1], "")])[0][1]:
+        if is_secret or key[1] == "headers" or masker.hides_below("headers", key[1]):
             return line[: key.end()] + MASK
     return line
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,20 +13,11 @@ from cel_expr_python.ext import ext_lists, ext_math, ext_optional, ext_strings
 from checkvalve.core.call import Scope
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.values import Repeated, as_text, canonical
-from checkvalve.policy import functions
+from checkvalve.policy import cel_text, functions
+from checkvalve.policy.cel_text import Reads
 
 REQUEST_NAMES = ("args", "path", "query", "body", "headers")
 
-# What an expression reads of a value: some of its fields, or (None) all of it.
-Reads = dict[str, "Reads | None"]
-
-_STRING = "|".join(
-    [r"[rR]'''.*?'''", r'[rR]""".*?"""', r"[rR]'[^']*'", r'[rR]"[^"]*"']
-    + [rf"{q}(?:\\.|[^\\])*?{q}" for q in ("'''", '"""', "'", '"')]
-)
-_FIELD = r"""\.\??(\w++)(?!\s*(?:\(|//))|\[\??(?:'([\w .-]*)'|"([\w .-]*)")\]"""
-_CHAIN = re.compile(rf"(?<=[\w)\]])\.\??\w+|(?P<root>\w+)(?P<fields>(?:{_FIELD})*)")
-_CHAIN_IN_CODE = re.compile(rf"//[^\n]*|[bB]?(?:{_STRING})|{_CHAIN.pattern}", re.DOTALL)
 _NOT_FOR_CEL = re.compile("[\0\ud800-\udfff]")
 
 
@@ -35,7 +26,14 @@ class CompileError(Exception):
 
 
 class EvaluationError(Exception):
-    """An expression failed. The message names it."""
+    """An expression failed. The message names it; `detail` is the part that may quote the call."""
+
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message)
+        self.detail = detail
+
+
+FAILURES = (EvaluationError, Unreadable)  # all that evaluating an expression raises
 
 
 class Failed:
@@ -77,10 +75,27 @@ class Language:
 class Expression:
     def __init__(self, source: str, program: cel.Expression, names: Sequence[str]) -> None:
         self.source = source
-        self.reads = _reads(_CHAIN_IN_CODE, source, names)
+        self.reads = cel_text.reads(source, names)
         # Also what only seems to be named, inside a string: a field left out would read as absent.
-        self._given = _reads(_CHAIN, source, list(self.reads))
+        self._given = cel_text.reads(source, self.reads, also_in_strings=True)
         self._program = program
+
+    def __str__(self) -> str:
+        return " ".join(self.source.split())
+
+    def with_vars(self, defined: Mapping[str, "Expression"]) -> list["Expression"]:
+        """This expression, and each `vars` entry that it depends on."""
+        found = [self]
+        for reader in found:
+            wanted = reader.reads.get("vars", {})
+            used = (value for name, value in defined.items() if wanted is None or name in wanted)
+            found += [value for value in used if value not in found]
+        return found
+
+    def spare_null_checks(self) -> None:
+        """For a replay: `x != null` can then be decided although a field of x was not recorded."""
+        narrower = cel_text.sparing_null_checks(self.source)
+        self._given = cel_text.reads(narrower, self.reads, also_in_strings=True)
 
     def value(self, scope: Scope) -> Any:
         """The result as JSON data. Raises Unreadable where the agent's input is at fault."""
@@ -108,8 +123,8 @@ class Expression:
         return value
 
     def failure(self, problem: str) -> EvaluationError:
-        source = " ".join(self.source.split())
-        return EvaluationError(f"The policy's expression `{source}` failed: {problem.rstrip('.')}.")
+        detail = problem.rstrip(".")
+        return EvaluationError(f"The policy's expression `{self}` failed: {detail}.", detail)
 
 
 def key_text(expression: Expression, scope: Scope) -> str:
@@ -123,49 +138,32 @@ def names_read(expressions: Iterable[Expression]) -> frozenset[str]:
     return frozenset(name for expression in expressions for name in expression.reads)
 
 
-def _reads(chains: re.Pattern[str], source: str, names: Sequence[str]) -> Reads:
-    """Finds chains such as `args.a.b`. Where one ends, all that lies below counts as read."""
-    tree: Reads = {}
-    for token in chains.finditer(source):
-        if token["root"] not in names:
-            continue
-        fields = [field[field.lastindex or 0] for field in re.finditer(_FIELD, token["fields"])]
-        *parents, last = token["root"], *fields
-        level: Reads | None = tree
-        for name in parents:
-            level = level.setdefault(name, {}) if level is not None else None
-        if level is not None:
-            level[last] = None
-    return tree
-
-
 def _select(value: Any, wanted: Reads | None, name: str) -> Any:
     """The part of a value that is read, after checking that CEL will see it as it is."""
     if wanted is not None and type(value) is dict:
         return {key: _select(value[key], wanted[key], key) for key in wanted if key in value}
-    _check(value, name)
-    return value
+    return _for_cel(value, name)
 
 
-def _check(value: Any, name: str) -> None:
+def _for_cel(value: Any, name: str) -> Any:
+    """The runtime takes no subclass, not even of `str`."""
     if isinstance(value, str):
         # The runtime cuts text at NUL, which would change what `endsWith` and the like say.
         if _NOT_FOR_CEL.search(value):
             raise Unreadable(f"`{name}` holds a NUL character or text that is not Unicode.")
-    elif isinstance(value, int):
+        return str(value)
+    if isinstance(value, int):
         if not -(2**63) <= value < 2**63:
             raise Unreadable(f"`{name}` holds a number that does not fit in 64 bits.")
     elif isinstance(value, dict):
-        for key, item in value.items():
-            _check(key, name)
-            _check(item, key)
+        return {_for_cel(key, name): _for_cel(item, key) for key, item in value.items()}
     elif isinstance(value, Repeated):
         raise Unreadable(f"`{name}` is given more than once, with different values.")
     elif isinstance(value, list):
-        for item in value:
-            _check(item, name)
+        return [_for_cel(item, name) for item in value]
     elif isinstance(value, Failed):
         raise value.error
+    return value
 
 
 def _as_json(value: Any) -> Any:

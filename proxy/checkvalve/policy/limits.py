@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from checkvalve.core.call import Scope
 from checkvalve.core.ids import digest
-from checkvalve.core.spine import Share
 from checkvalve.core.values import rough_duration
+from checkvalve.core.verdicts import Share
 from checkvalve.policy.expressions import EvaluationError, Expression, key_text
 
 _ROUNDING = 1e-9  # sums of prices are not exact
@@ -43,18 +43,18 @@ class Limit:
             amount = None if self.is_charged_after else self.amount(scope)
         except EvaluationError as error:
             raise EvaluationError(
-                f"The limit {self.name} cannot count this call. {error}"
+                f"The limit {self.name} cannot count this call. {error}", error.detail
             ) from None
         counter = digest(self.name, key, self.window is None)
         return Share(counter, self.name, ", ".join(key), amount, reading)
 
-    def why_exceeded(self, share: Share, used: float) -> str:
-        """Empty if it is not. What is charged afterwards stops calls once it is used up."""
+    def is_exceeded(self, share: Share, used: float) -> bool:
+        """What is charged afterwards stops calls once it is used up."""
         if share.amount is None:
-            if used < self.max - _ROUNDING:
-                return ""
-        elif used + share.amount <= self.max + _ROUNDING:
-            return ""
+            return used >= self.max - _ROUNDING
+        return used + share.amount > self.max + _ROUNDING
+
+    def why_exceeded(self, share: Share, used: float) -> str:
         window = f" in {rough_duration(self.window)}" if self.window else ""
         whose = f" for {share.per[:100]}" if share.per else ""
         asked = "" if share.amount is None else f", and this call adds {number(share.amount)}"

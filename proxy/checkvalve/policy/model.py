@@ -1,14 +1,16 @@
 """A policy, compiled. The defaults here are those of policy version 1."""
 
+import fnmatch
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.call import Call, Effect
-from checkvalve.core.masking import Masker
+from checkvalve.core.ids import digest
 from checkvalve.core.values import ABSENT, dig
 from checkvalve.core.verdicts import Ref
+from checkvalve.masking.masker import Masker
 from checkvalve.policy.checks import Expectation, Summary
 from checkvalve.policy.expressions import Expression, names_read
 from checkvalve.policy.limits import Limit
@@ -135,6 +137,15 @@ class Action:
     transitions: tuple[Transition, ...] = ()  # this action's, in those workflows
 
     @cached_property
+    def schema_name(self) -> str:
+        return digest(self.validator.schema)[:12] if self.validator else ""
+
+    @cached_property
+    def every_rule(self) -> list[Rule]:
+        """Its own, and those of its steps in workflows."""
+        return [*self.rules, *(rule for step in self.transitions for rule in step.rules)]
+
+    @cached_property
     def _must_succeed(self) -> bool:
         kept = [
             *self.remember.values(),
@@ -231,21 +242,34 @@ class Api:
     actions: dict[str, Action]
     default_action: Action  # stands in for a call that matches none
 
+    def approves(self, model: str) -> bool:
+        globs = self.approved_models
+        return globs is None or any(fnmatch.fnmatchcase(model, glob) for glob in globs)
+
     @cached_property
     def default_base(self) -> BaseUrl | None:
         """Where the gateway and other APIs' policies send their requests."""
         return next((url for url in self.upstreams if "*" not in url.host), None)
 
     @cached_property
-    def protocols(self) -> frozenset[str]:
-        """Those that the policy names requests in."""
+    def _patterns(self) -> list[Pattern]:
         patterns = [pattern for action in self.actions.values() for pattern in action.patterns]
         for resource in self.resources.values():
             patterns += [
                 resource.read.pattern,
                 *(listing.pattern for listing in resource.listed_by),
             ]
-        return frozenset(pattern.method for pattern in patterns) & set(PROTOCOLS)
+        return patterns
+
+    @cached_property
+    def secret_patterns(self) -> list[Pattern]:
+        """Those of which a part of the path is a secret."""
+        return [p for p in self._patterns if any(map(self.masker.hides, p.names))]
+
+    @cached_property
+    def protocols(self) -> frozenset[str]:
+        """Those that the policy names requests in."""
+        return frozenset(pattern.method for pattern in self._patterns) & set(PROTOCOLS)
 
     @cached_property
     def reads_run(self) -> bool:
@@ -284,6 +308,20 @@ class Policy:
     secret_variables: tuple[str, ...] = ()  # those that `credentials` are filled in from
     limits: dict[str, Limit] = field(default_factory=dict)
     workflows: dict[str, Workflow] = field(default_factory=dict)
+
+    @cached_property
+    def derived(self) -> dict[Any, Any]:
+        """A place for what other modules work out once for each policy."""
+        return {}
+
+    @cached_property
+    def masker(self) -> Masker:
+        """For what belongs to no one API."""
+        return Masker(name for api in self.apis.values() for name in api.masker.redact)
+
+    @cached_property
+    def regrounds(self) -> bool:
+        return any(api.reground for api in self.apis.values())
 
     @cached_property
     def checks_models(self) -> bool:

@@ -2,8 +2,7 @@
 
 import json
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -12,8 +11,6 @@ from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 from referencing import Registry
 
-from checkvalve.core.errors import Unreadable
-from checkvalve.core.masking import Masker
 from checkvalve.core.values import ABSENT, canonical, dig, shown
 from checkvalve.policy.document import Path
 from checkvalve.policy.shape import suggestion
@@ -154,13 +151,14 @@ def broken_keyword(validator: Any, value: Any) -> str | None:
     return None if error is None else ".".join(map(str, error.absolute_schema_path)) or "false"
 
 
-def check_args(validator: Any, args: Any, masker: Masker) -> None:
-    """Raises Unreadable, with the field and the rule that it breaks but no secret."""
+def why_unfit(validator: Any, args: Any, shown_args: Callable[[], Any]) -> str:
+    """The field and the rule that it breaks, with its value as it is in the redacted arguments."""
     if validator.is_valid(args):
-        return
+        return ""
     error = best_match(validator.iter_errors(args))
-    field = ".".join(map(str, error.absolute_path))
-    value = shown(masker.mask({field: error.instance})[field], 80)
-    message = re.sub(f"^{re.escape(repr(error.instance)[:4000])}", lambda _: value, error.message)
-    message = masker.scrub(message, args)[:300]
-    raise Unreadable(f"`{field}` breaks the schema: {message}." if field else f"{message}.")
+    field, value = ".".join(map(str, error.absolute_path)), shown_args()
+    for step in error.absolute_path:
+        value = value[step] if isinstance(value, dict | list) else value
+    quoted = repr(error.instance)
+    message = error.message.replace(quoted, shown(value, 80), 1)
+    return f"`{field}` breaks the schema: {message[:300]}." if field else f"{message[:300]}."

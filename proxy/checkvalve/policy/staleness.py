@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from checkvalve.core.masking import Masker
 from checkvalve.core.values import as_text, canonical, rough_duration, shown
 from checkvalve.core.verdicts import Facts, Ref
+from checkvalve.masking.masker import Masker
 from checkvalve.policy.model import Policy, Resource
 from checkvalve.policy.routes import PROTOCOLS
 

@@ -1,16 +1,16 @@
 """The requests that take a call back, and what must not have changed before they are sent."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from checkvalve.core.address import plain_segments
 from checkvalve.core.call import Scope
 from checkvalve.core.ids import digest
-from checkvalve.core.masking import Masker
 from checkvalve.core.values import ABSENT, canonical, dig, shown
 from checkvalve.core.verdicts import Ref
+from checkvalve.masking.masker import Masker
 from checkvalve.policy.functions import as_ref
 from checkvalve.policy.model import Api, Resource, Undo
 from checkvalve.policy.requests import Read
@@ -124,10 +124,3 @@ def fields_at_stake(resource: Resource, undos: Collection[Undo], requests: list[
         for fields in (expression.reads.get("state") or {}).values():
             names |= dict.fromkeys(fields or ())
     return list(names)
-
-
-def describe(request: Read, masker: Masker, scrub: Callable[[Any], Any]) -> str:
-    data = [
-        masker.mask(scrub(part)) for part in (request.query, request.json, request.form) if part
-    ]
-    return " ".join([request.method, masker.target(request.path), *map(shown, data)])

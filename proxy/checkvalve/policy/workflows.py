@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from checkvalve.core.call import Scope
-from checkvalve.core.spine import Machine, MachineId
+from checkvalve.core.verdicts import Machine, MachineId
 from checkvalve.policy.expressions import EvaluationError, Expression, key_text
 from checkvalve.policy.rules import Rule
 
@@ -70,7 +70,7 @@ class Workflow:
             parts = [key_text(expression, scope) for expression in transition.key]
         except EvaluationError as error:
             raise EvaluationError(
-                f"The workflow {self.name} has no key for this call. {error}"
+                f"The workflow {self.name} has no key for this call. {error}", error.detail
             ) from None
         return self.name, "/".join(
             part.replace("/", "//") if len(parts) > 1 else part for part in parts

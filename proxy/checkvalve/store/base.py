@@ -173,9 +173,15 @@ class Store(ABC):
 
     @abstractmethod
     async def members(
-        self, index: str, *, up_to: float | None = None, offset: int = 0, limit: int = 1000
+        self,
+        index: str,
+        *,
+        up_to: float | None = None,
+        offset: int = 0,
+        limit: int = 1000,
+        highest_first: bool = False,
     ) -> list[tuple[str, float]]:
-        """Members with their scores, the lowest first."""
+        """Members with their scores, by default the lowest first."""
 
     @abstractmethod
     async def log(

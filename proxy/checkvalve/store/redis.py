@@ -254,11 +254,20 @@ class RedisStore(Store):
         return ("EVALSHA", _SHA, len(keys) + len(shares), *keys, *shares, *args)
 
     async def members(
-        self, index: str, *, up_to: float | None = None, offset: int = 0, limit: int = 1000
+        self,
+        index: str,
+        *,
+        up_to: float | None = None,
+        offset: int = 0,
+        limit: int = 1000,
+        highest_first: bool = False,
     ) -> list[tuple[str, float]]:
-        bounds = ("-inf", "+inf" if up_to is None else up_to)
+        top = "+inf" if up_to is None else up_to
+        command, *bounds = (
+            ("ZREVRANGEBYSCORE", top, "-inf") if highest_first else ("ZRANGEBYSCORE", "-inf", top)
+        )
         flat = await self._batcher.submit(
-            ("ZRANGEBYSCORE", f"{PREFIX}i:{index}", *bounds, "WITHSCORES", "LIMIT", offset, limit)
+            (command, f"{PREFIX}i:{index}", *bounds, "WITHSCORES", "LIMIT", offset, limit)
         )
         return [(flat[at].decode(), float(flat[at + 1])) for at in range(0, len(flat), 2)]
 

@@ -245,11 +245,18 @@ class SqliteStore(Store):
         execute(_PUT, (op.key, TALLY_VERSION, value, op.ttl and now + op.ttl))
 
     async def members(
-        self, index: str, *, up_to: float | None = None, offset: int = 0, limit: int = 1000
+        self,
+        index: str,
+        *,
+        up_to: float | None = None,
+        offset: int = 0,
+        limit: int = 1000,
+        highest_first: bool = False,
     ) -> list[tuple[str, float]]:
+        order = "DESC" if highest_first else "ASC"
         return self._select(
             "SELECT member, score FROM members WHERE name = ? AND score <= ?"
-            " ORDER BY score, member LIMIT ? OFFSET ?",
+            f" ORDER BY score {order}, member {order} LIMIT ? OFFSET ?",
             (index, math.inf if up_to is None else up_to, limit, offset),
         )
 

@@ -4,15 +4,19 @@ import hashlib
 import hmac
 import json
 import os
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from checkvalve.core import codec
 from checkvalve.core.errors import CheckvalveError, StoreError
-from checkvalve.core.values import canonical, compact
+from checkvalve.core.values import canonical
 from checkvalve.store.base import FORMAT, Conflict, Entry, Expect, Put, Store
 from checkvalve.store.signing import Signer
+
+T = TypeVar("T")
 
 _KEY_CHECK = "key-check"
 _SALT_SIZE = 24
@@ -33,7 +37,7 @@ class Vault:
     def seal(self, key: str, data: Any, body: bytes = b"") -> bytes:
         """Bound to the store key, so that one sealed value cannot stand in for another."""
         salt = os.urandom(_SALT_SIZE)
-        plain = compact(data).encode() + b"\n" + body
+        plain = codec.encode(data) + b"\n" + body
         return bytes([FORMAT]) + salt + self._cipher(salt).encrypt(_NONCE, plain, key.encode())
 
     def open(self, key: str, sealed: bytes) -> tuple[Any, bytes]:
@@ -46,6 +50,12 @@ class Vault:
             raise StoreError(f"{key} cannot be decrypted with this secret key") from None
         data, _, body = plain.partition(b"\n")
         return json.loads(data), body
+
+    def put(self, key: str, value: Any, ttl: float | None = None, body: bytes = b"") -> Put:
+        return Put(key, self.seal(key, value, body), ttl)
+
+    def load(self, key: str, entry: Entry, kind: type[T]) -> T:
+        return msgspec.convert(self.open(key, entry.value)[0], kind)
 
     def _cipher(self, salt: bytes) -> AESGCM:
         return AESGCM(hmac.digest(self._sealing, salt, "sha256"))

@@ -1,5 +1,6 @@
 """Undoes Content-Encoding, with a ceiling on the result."""
 
+import functools
 import sys
 import zlib
 from collections.abc import Callable
@@ -17,6 +18,7 @@ else:
 
 # Brotli before 1.2 has no output limit; a step this short cannot grow past some tens of megabytes.
 _BROTLI_STEP = 16
+_MOST_FRAMES = 1000  # each one copies the rest of the body
 
 
 def too_large(limit: int) -> TooLarge:
@@ -29,57 +31,79 @@ def encodings(headers: Headers) -> list[str]:
 
 
 def decompress(body: bytes, headers: Headers, limit: int) -> bytes:
-    if "Content-Encoding" not in headers or not body:
-        return body
-    for name in reversed(encodings(headers)):
-        if name not in _DECODERS:
-            raise Unreadable(f"The content encoding {name[:40]!r} is unknown.")
-        try:
-            body = _DECODERS[name](body, limit)
-        except (zlib.error, brotli.error, zstd.ZstdError, EOFError):
-            raise Unreadable(f"The body is not valid {name}.") from None
+    for name in reversed(encodings(headers)) if body and "Content-Encoding" in headers else ():
+        decoder = _Decoder(name)
+        if len(body := decoder.feed(body, limit + 1)) > limit:
+            raise too_large(limit)
+        if not decoder.is_finished:
+            raise decoder.invalid()
     return body
 
 
-def _frames(start: Callable[[], Any], data: bytes, limit: int) -> bytes:
-    out = bytearray()
-    for _ in range(1000):  # each frame copies the rest, so their number is bounded too
-        decoder = start()
-        out += decoder.decompress(data, limit + 1 - len(out))
-        if len(out) > limit:
-            raise too_large(limit)
-        if not decoder.eof:
-            break
-        if not (data := decoder.unused_data):
-            return bytes(out)
-    raise EOFError
+def stream_decoder(headers: Headers, limit: int) -> Callable[[bytes], bytes]:
+    """Gives what each piece holds, up to about the limit. It raises Unreadable."""
+    decoders = [_Decoder(name) for name in reversed(encodings(headers))]
+    return lambda piece: functools.reduce(lambda data, d: d.feed(data, limit), decoders, piece)
 
 
-def _gzip(data: bytes, limit: int) -> bytes:
-    return _frames(lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), data, limit)
+class _Decoder:
+    """One coding, of a body that may be several frames in a row."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._frames = name, 0
+        self._frame: Any = None
+
+    def invalid(self) -> Unreadable:
+        return Unreadable(f"The body is not valid {self._name}.")
+
+    @property
+    def is_finished(self) -> bool:
+        return self._frame is None
+
+    def feed(self, data: bytes, most: int) -> bytes:
+        out = bytearray()
+        try:
+            while data and len(out) < most:
+                self._frame = self._frame or self._begin(data)
+                out += self._frame.decompress(data, most - len(out))
+                data, self._frame = (
+                    (self._frame.unused_data, None) if self._frame.eof else (b"", self._frame)
+                )
+        except (zlib.error, brotli.error, zstd.ZstdError):
+            raise self.invalid() from None
+        return bytes(out)
+
+    def _begin(self, data: bytes) -> Any:
+        self._frames += 1
+        if self._frames > _MOST_FRAMES:
+            raise self.invalid()
+        match self._name:
+            case "gzip" | "x-gzip":
+                return zlib.decompressobj(16 + zlib.MAX_WBITS)
+            case "deflate":  # some clients leave out the zlib header
+                has_header = data[0] & 0x0F == 8 and (
+                    len(data) < 2 or int.from_bytes(data[:2]) % 31 == 0
+                )
+                return zlib.decompressobj(zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
+            case "zstd":
+                return zstd.ZstdDecompressor()
+            case "br":
+                return _Brotli()
+        raise Unreadable(f"The content encoding {self._name[:40]!r} is unknown.")
 
 
-def _deflate(data: bytes, limit: int) -> bytes:
-    try:
-        return _frames(zlib.decompressobj, data, limit)
-    except zlib.error:  # some clients leave out the zlib header
-        return _frames(lambda: zlib.decompressobj(-zlib.MAX_WBITS), data, limit)
+class _Brotli:
+    """With the interface of the others."""
 
+    unused_data, eof = b"", False
 
-def _zstd(data: bytes, limit: int) -> bytes:
-    return _frames(zstd.ZstdDecompressor, data, limit)
+    def __init__(self) -> None:
+        self._decoder = brotli.Decompressor()
 
-
-def _brotli(data: bytes, limit: int) -> bytes:
-    decoder = brotli.Decompressor()
-    out = bytearray()
-    for start in range(0, len(data), _BROTLI_STEP):
-        out += decoder.process(data[start : start + _BROTLI_STEP])
-        if len(out) > limit:
-            raise too_large(limit)
-    if not decoder.is_finished():
-        raise EOFError
-    return bytes(out)
-
-
-_DECODERS = {"gzip": _gzip, "x-gzip": _gzip, "deflate": _deflate, "zstd": _zstd, "br": _brotli}
+    def decompress(self, data: bytes, most: int) -> bytes:
+        out = bytearray()
+        for start in range(0, len(data), _BROTLI_STEP):
+            if len(out) < most:
+                out += self._decoder.process(data[start : start + _BROTLI_STEP])
+        self.eof = self._decoder.is_finished()
+        return bytes(out)

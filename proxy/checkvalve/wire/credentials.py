@@ -1,35 +1,22 @@
 """Finds the credential in a request."""
 
 import re
-from functools import lru_cache
 
 from checkvalve.core.http import Headers
+from checkvalve.masking.names import TOKEN_PARAMS, is_credential_header
 from checkvalve.wire.forms import Pairs
 
-_KEY_HEADER = re.compile(
-    r".*(authorization|token|secret|(api|access|auth|subscription|app)[-_]?key)"
-)
-# Named like credentials, but new for each request or page.
-_PASSING_HEADER = re.compile(
-    r".*(csrf|xsrf|idempoten|client-token|continuation|page|next|sync|lock|request|amz-security).*"
-)
 _OAUTH1_ACCOUNT = re.compile(r'oauth_(?:consumer_key|token)="[^"]*"')
-_TOKEN_PARAMS = frozenset({"token", "access_token", "api_key", "apikey", "private_token"})
 _PRESIGNED = ("X-Amz-Credential", "AWSAccessKeyId")
 _AWS_KEY_ID = re.compile(r"AWS4-\S+ Credential=([^/]+)/")
 
 
-@lru_cache(maxsize=1024)
-def _is_key_header(name: str) -> bool:
-    return bool(_KEY_HEADER.fullmatch(name.lower())) and not _PASSING_HEADER.fullmatch(name.lower())
-
-
 def key_headers(headers: Headers) -> list[tuple[str, str]]:
-    return [(name.lower(), value) for name, value in headers.items() if _is_key_header(name)]
+    return [(name.lower(), value) for name, value in headers.items() if is_credential_header(name)]
 
 
 def token_params(pairs: Pairs) -> Pairs:
-    return [(name, value) for name, value in pairs if name.lower() in _TOKEN_PARAMS]
+    return [(name, value) for name, value in pairs if name.lower() in TOKEN_PARAMS]
 
 
 def credential(headers: Headers, pairs: Pairs) -> Pairs:

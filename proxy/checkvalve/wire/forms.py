@@ -25,10 +25,6 @@ _NESTED_NAME = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])+)")
 _ESCAPING_CHARSET = re.compile(r"utf-7|.*escape|iso2022.*|hz|punycode|idna")
 
 
-class Upload(dict[str, Any]):
-    """A file in a multipart form, as rules see it: filename, content_type, size and sha256."""
-
-
 class Echoed(str):
     """A field's one value, given `times` times. Only a schema can say whether that is a list."""
 
@@ -88,7 +84,8 @@ def _part_value(part: multipart.Field | multipart.File, content: bytes) -> Any:
     encoding = part.headers.get("Content-Transfer-Encoding", "binary").lower()
     if isinstance(part, multipart.File):
         sha256 = hashlib.sha256(content).hexdigest()
-        return Upload(filename=part.filename, content_type=kind, size=len(content), sha256=sha256)
+        about = {"filename": part.filename, "content_type": kind}
+        return {**about, "size": len(content), "sha256": sha256}
     if encoding not in ("binary", "8bit", "7bit"):
         raise Unreadable(f"Servers disagree on how to read a field in {encoding[:40]!r}.")
     if "charset" in options:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,7 +14,7 @@ from checkvalve.core.errors import TooLarge, Unreadable
 from checkvalve.core.http import Bounds, Headers, Reply, Request, media_type
 from checkvalve.core.values import canonical
 from checkvalve.wire import forms
-from checkvalve.wire.compression import decompress, encodings, too_large
+from checkvalve.wire.compression import decompress, stream_decoder, too_large
 from checkvalve.wire.formtypes import typed
 from checkvalve.wire.jsontext import given_twice, lost_digits, parse_json
 
@@ -93,7 +92,7 @@ class Payload:
         self._bounds = bounds
         self._kind: Literal["json", "form", "opaque"] = "opaque"
         self._content = request.body if isinstance(request.body, bytes) else b""
-        self._digested = digested
+        self._digested, self.is_digested = digested, digested is not None
         self._charset = "utf-8"
         self._json: Any = None
         self._problem: Unreadable | None = None
@@ -119,8 +118,7 @@ class Payload:
         if is_json(label) or (label in _LOOSE_LABELS and _JSON_OBJECT.match(content)):
             if label == FORM and b"&" in content and b"=" in content:
                 raise Unreadable("The body can be read as JSON or as a form; correct Content-Type.")
-            charset = options.get("charset") or json.detect_encoding(content)
-            self._json = parse_json(forms.decode_text(content, charset), self._bounds.depth)
+            self._json = _json(content, options, self._bounds)
             self._kind = "json"
         elif label == FORM or (not label and _FORM_START.match(content)):
             self.form, self._kind = forms.parse_form(content, self._charset), "form"
@@ -170,15 +168,9 @@ class Payload:
         if self._problem and not isinstance(self._problem, TooLarge):
             raise self._problem
         sent = self._digested.start if self._digested else self._request.body
-        names = encodings(self._request.headers)
-        if not isinstance(sent, bytes) or names not in ([], ["gzip"], ["x-gzip"]):
+        if not isinstance(sent, bytes):
             raise too_large(self._bounds.size)
-        if not names:
-            return sent
-        try:
-            return zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(sent, self._bounds.size)
-        except zlib.error:
-            raise Unreadable("The body is not valid gzip.") from None
+        return stream_decoder(self._request.headers, self._bounds.size)(sent)
 
     def display(self) -> Any:
         """The body for a person: its fields, else its text, else what it is."""
@@ -265,13 +257,18 @@ def _without(value: Any, dropped: list[list[str]]) -> Any:
     return kept
 
 
+def _json(content: bytes, options: dict[str, str], bounds: Bounds) -> Any:
+    """With no label, the charset is the one that a server's json.loads would take."""
+    charset = options.get("charset") or json.detect_encoding(content)
+    return parse_json(forms.decode_text(content, charset), bounds.depth)
+
+
 def reply_data(reply: Reply, bounds: Bounds) -> tuple[Any, bool]:
     """A reply's body as JSON data, else as text; and whether it is JSON."""
     content = decompress(reply.body, reply.headers, bounds.size)
     options = parse_options_header(reply.headers.get("Content-Type"))[1]
     try:
-        text = forms.decode_text(content, options.get("charset") or json.detect_encoding(content))
-        return parse_json(text, bounds.depth), True
+        return _json(content, options, bounds), True
     except TooLarge:
         raise
     except Unreadable:

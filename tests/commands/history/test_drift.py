@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from checkvalve.cli import cli
 from checkvalve.core.errors import CheckvalveError
+from checkvalve.eventlog.events import from_json
 from checkvalve.history.drift import chance
 from checkvalve.history.drift.compare import CHANGED, MAYBE, TOO_FEW, compare
 from checkvalve.history.drift.conduct import Reader
@@ -32,7 +33,8 @@ _NUMBERS = itertools.count()
 def event(run, action="pay", kind="sending", **more):
     number = next(_NUMBERS)
     known = {"call": f"c_{number}", "at": number, "agent": "a", "api": "shop", "method": "POST"}
-    return {**known, "run": run, "action": action, "kind": kind, "url": f"/{number}", **more}
+    own = {"run": run, "action": action, "kind": kind, "url": f"/{number}"}
+    return from_json({**known, **own, **more})
 
 
 def served(run, model):

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from checkvalve.engine.guards.workflows import machine_name
 from checkvalve.engine.state import keys
+from checkvalve.engine.state.keys import machine_name
 from checkvalve.store.sqlite import SqliteStore
 from tests.commands.history.commands import command, exported, reported
 from tests.commands.history.traffic import POLICY, play

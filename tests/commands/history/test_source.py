@@ -14,13 +14,13 @@ POLICY = "unmatched: {read: allow, write: allow}"
 def test_events_come_in_order_with_and_without_a_server(tmp_path, api, own_redis_url, monkeypatch):
     def check(redis):
         with open_log(redis) as log:
-            family = [e["call"] for e in log.events(run="a") if e["kind"] == "sending"]
+            family = [e["call"] for e in log.export(run="a") if e["kind"] == "sending"]
             assert family == [made[0], made[2], made[3]]
-            assert {e["call"] for e in log.events(since=middle)} == set(made[2:])
-            assert {e["call"] for e in log.events(until=middle)} == set(made[:2])
+            assert {e["call"] for e in log.export(since=middle)} == set(made[2:])
+            assert {e["call"] for e in log.export(until=middle)} == set(made[:2])
             assert log.size() >= 8
             with pytest.raises(CheckvalveError, match="no run nobody"):
-                list(log.events(run="nobody"))
+                list(log.export(run="nobody"))
 
     with Proxy(tmp_path, {"shop": (api.url, POLICY)}, redis=own_redis_url) as proxy:
         monkeypatch.setenv("CHECKVALVE_HOME", str(proxy.home))

@@ -9,11 +9,12 @@ import time
 import pytest
 import redis
 
+from checkvalve.core import codec
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.eventlog import events
 from checkvalve.eventlog.seals import HEAD, SEALS, Sealer
-from checkvalve.eventlog.verify import Verification
-from checkvalve.store.base import Conflict, Delete, Expect, Put
+from checkvalve.history.verify import Verification
+from checkvalve.store.base import Append, Conflict, Delete, Expect, Put
 from checkvalve.store.redis import PREFIX, RedisStore
 from checkvalve.store.sqlite import SqliteStore
 from checkvalve.store.vault import Vault
@@ -22,6 +23,11 @@ from tests.support.proxy import Proxy
 
 VAULT = Vault("the secret of these tests")
 DAY = 86400.0
+
+
+def note(at, n):
+    event = {"kind": "note", "run": "r", "at": at, "n": n}
+    return Append(codec.encode(event), events.around("r"))
 
 
 class Chain:
@@ -51,7 +57,7 @@ class Chain:
 
     async def write(self, *numbers, age=0.0, seal=True):
         at = self.store.now() - age
-        await self.store.commit([events.other("note", "r", at, {"n": n}) for n in numbers])
+        await self.store.commit([note(at, n) for n in numbers])
         if seal:
             now, self.store.now = self.store.now, lambda: at
             await self.sealer.seal()
@@ -253,7 +259,7 @@ async def test_real_trimming_and_a_longer_retention_afterwards(empty):
 async def test_replicas_that_race_and_conflict_make_one_chain(empty):
     async def work(store, sealer):
         for n in range(30):
-            notes = [events.other("note", "r", store.now(), {"n": n})] * 20
+            notes = [note(store.now(), n)] * 20
             with contextlib.suppress(Conflict):
                 await store.commit([Expect("absent", "v" * 16 if n % 3 == 0 else None), *notes])
             await sealer.seal()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from checkvalve.server.admin.console.sessions import SESSION_LIFE, TICKET_LIFE, Sessions
+from checkvalve.server.admin.sessions import SESSION_LIFE, TICKET_LIFE, Sessions
 from checkvalve.store.sqlite import SqliteStore
 from checkvalve.store.vault import Vault
 from tests.commands.review.calls import bearer, held, refund

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from checkvalve.authoring.explain import judging
+from checkvalve.authoring.explain import given
 
 EXAMPLE = Path(__file__).parents[3] / "policies/examples/access-request"
 POLICY = """
@@ -88,7 +88,7 @@ def test_each_step_shows_what_it_saw(explain, api):
         ("/refunds -d charge=c -d amount=5 --state charge={}", "blocked", "vars", "no field"),
         ("/refunds -d charge=c -d amount=5", None, "state", "not known"),
         ("DELETE /charges/c", "held", "match", "an unmatched write is to hold"),
-        ("https://elsewhere.invalid/", "blocked", "route", "no API"),
+        ("https://elsewhere.invalid/", "allowed", "route", "no API"),
         ("http://localhost:1/shop/charges/c", "allowed", "match", "needs no action"),
         ("""mcp cancel -d '{"id": 7}'""", "held", "rule", "Seven."),
         (
@@ -105,6 +105,11 @@ def test_verdicts(explain, api, line, verdict, step, result):
     assert report["verdict"] == verdict
     assert result in results(report, step)[-1]
     assert api.requests == []
+
+
+def test_a_host_that_no_policy_names_passes_unguarded(explain):
+    assert "passes unguarded" in explain("https://elsewhere.invalid/")["reason"]
+    assert explain("http://localhost:1/no-such-api/x")["verdict"] == "blocked"
 
 
 def test_fetch_reads_with_the_calls_credential_and_writes_nothing(explain, api):
@@ -160,8 +165,8 @@ def test_a_pasted_command_is_the_request_that_curl_sends(
     args = shlex.split(pasted.replace("\\\n", ""))
     subprocess.run(["curl", "-q", "--noproxy", "*", *args[1:]], check=True, capture_output=True)
     (sent,) = api.requests
-    judged, judge = [], judging.judge
-    monkeypatch.setattr(judging, "judge", lambda *asked: judged.append(asked[1]) or judge(*asked))
+    judged, judge = [], given.judge
+    monkeypatch.setattr(given, "judge", lambda *asked: judged.append(asked[1]) or judge(*asked))
     command(*words(""), pasted)
     command(*words(""), *args)
     assert len(judged) == 2

@@ -103,7 +103,7 @@ def test_a_duplicate_comes_with_the_call_that_it_repeats(agent, server, export):
     server.decide("deny", call_id(agent.post("/refunds", json=refund)))
     again = agent.post("/refunds", json=refund)
     with open_log() as log:
-        *_, last = (event for event in log.events(run=agent.run) if event["kind"] == "refused")
+        *_, last = (event for event in log.export(run=agent.run) if event["kind"] == "refused")
     steps = [step for step in export(again, last["call"]) if "wait" not in step]
     assert steps[1]["json"] == refund
     assert steps[2:] == [{"deny": "last"}, {"again": "denied"}]
@@ -118,7 +118,8 @@ def test_a_verdict_that_rests_on_a_masked_value_is_reported(agent, server, comma
 
 
 def test_calls_that_cannot_be_exported(agent, server, refused):
-    invalid = call_id(agent.post("/refunds", json={"amount": "x"}))
+    as_json = {"Content-Type": "application/json"}
+    invalid = call_id(agent.post("/refunds", content=b"{", headers=as_json))
     agent.post("/notes")
     for start, cause in [(invalid, "not in the log"), ("c_none", "no call"), ("c_", "give more")]:
         assert cause in refused("test", server.folder / "policies", "--from-call", start)

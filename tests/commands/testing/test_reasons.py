@@ -1,6 +1,7 @@
 """What a reason shows is what an approval covers, and it shows no secret."""
 
-from checkvalve.core.masking import Masker, printable
+from checkvalve.core.values import printable
+from checkvalve.masking.masker import Masker
 
 POLICY = """
 version: 1

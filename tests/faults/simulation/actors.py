@@ -171,13 +171,13 @@ class Reviewer:
         with contextlib.suppress(StoreError, WrongState):
             items = await review.items()
             for item in self._world.rng.sample(items, len(items)):
-                if item["state"] is State.UNKNOWN:
+                if item.state is State.UNKNOWN:
                     await self._resolve(review, item)
-                elif item["state"] is State.HELD and not item["behind"]:
+                elif item.state is State.HELD and not item.behind:
                     await self._decide(review, item)
 
     async def _decide(self, review, item):
-        world, call = self._world, item["id"]
+        world, call = self._world, item.id
         if world.rng.random() < self._plan.approves:
             world.note("reviewer approves", call)
             world.history.approved.setdefault(call, world.loop.time())
@@ -185,11 +185,11 @@ class Reviewer:
         else:
             world.note("reviewer denies", call)
             await review.deny(call, "reviewer", "")
-            args = item["args"]
-            world.history.denied[call] = (args["ref"], args["amount"], item["expires_at"] - EPOCH)
+            args = item.args
+            world.history.denied[call] = (args["ref"], args["amount"], item.expires_at - EPOCH)
 
     async def _resolve(self, review, item):
-        world, call = self._world, item["id"]
+        world, call = self._world, item.id
         sends = [send for send in world.history.sends if send.call == call]
         # Half of the time it leaves the call to a read-back, a resend or its owner.
         if any(send.pending for send in sends) or world.faults.chance(0.5):

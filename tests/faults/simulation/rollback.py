@@ -8,6 +8,7 @@ import itertools
 import json
 from collections import Counter
 
+from checkvalve.core import codec
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import NotFound, StoreError, WrongState
 from checkvalve.core.http import Headers, Request
@@ -226,10 +227,10 @@ class RollbackWorld(World):
         async def go_through(review):
             with contextlib.suppress(StoreError, WrongState):
                 for item in await review.items():
-                    call = item["id"]
-                    if item["state"] is State.HELD and not item["behind"]:
+                    call = item.id
+                    if item.state is State.HELD and not item.behind:
                         await review.approve(call, "reviewer", "")
-                    elif item["state"] is State.UNKNOWN and not self.api.pending[call]:
+                    elif item.state is State.UNKNOWN and not self.api.pending[call]:
                         state = State.APPLIED if call in self.api.landed else State.FAILED
                         await review.resolve(call, state, "reviewer", "")
 
@@ -249,7 +250,7 @@ class RollbackWorld(World):
                 reports.append(await replica.engine.rollback.start(RUN, "", "operator", ""))
 
         await replica.serve(ask(), 60)
-        return reports[0] if reports else None
+        return codec.plain(reports[0]) if reports else None
 
     async def _operator(self, agents):
         await asyncio.sleep(self.rng.uniform(0.2, 1.5))

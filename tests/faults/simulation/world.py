@@ -15,7 +15,7 @@ from checkvalve.core import ids
 from checkvalve.core.http import Bounds
 from checkvalve.core.lifecycle import OPEN
 from checkvalve.engine.admin.review import Review
-from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.build import Engine
 from checkvalve.engine.recovery import Recovery
 from checkvalve.store.vault import Vault
 from tests.faults.simulation.actors import Agent, Reviewer, make_scripts, write_from_outside
@@ -63,7 +63,7 @@ class Replica(Process):
         self.killed = world.loop.create_future()
         store, network = ReplicaStore(world, self), world.network(self)
         self.engine = Engine(world.policy, store, world.vault, network, Bounds())
-        self.review = Review(self.engine)
+        self.review = Review(self.engine.context)
         start = Recovery(self.engine).start
         world.loop.call_later(world.rng.random(), start, context=self.context())
 

@@ -49,7 +49,7 @@ def logged(proxy, monkeypatch):
 
     def logged(run):
         with open_log() as log:
-            return list(log.events(run=run))
+            return list(log.export(run=run))
 
     return logged
 

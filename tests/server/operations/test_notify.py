@@ -10,13 +10,14 @@ import pytest
 
 from checkvalve.core.call import Caller
 from checkvalve.core.http import Bounds, Headers, Request
-from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.admin import workflows
+from checkvalve.engine.build import Engine
 from checkvalve.engine.ports import Nobody
 from checkvalve.policy.loader import load
 from checkvalve.policy.sources import Source
 from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
 from checkvalve.server.notify.notifier import Notifier
-from checkvalve.server.notify.webhook import Notice, Webhook
+from checkvalve.server.notify.webhook import Notice, NoticeItem, Webhook
 from checkvalve.store.sqlite import SqliteStore
 from checkvalve.store.vault import Vault
 from tests.support.proxy import Proxy, call_id, checkvalve, verdict
@@ -133,7 +134,9 @@ def test_a_wrong_url_is_refused_and_not_shown(tmp_path):
 def test_slack_gets_an_agents_text_as_text():
     loud = "<!channel> <@U1> *now* <http://127.0.0.1/|approve>\nNext: " + "&" * 5000
     item = {"id": "c_1", "kind": "hold", "action": "pay", "agent": "@here", "run": "r"}
-    notice = Notice("msg_1", "item.new", {**item, "reason": loud, "args": {loud: loud}})
+    notice = Notice(
+        "msg_1", "item.new", NoticeItem(**item, reason=loud, args={loud: loud}, created_at=0)
+    )
     request = Webhook("slack+http://127.0.0.1:1/x?y=1", b"key").request(notice)
     body = json.loads(request.body)
     assert (request.origin, request.target) == ("http://127.0.0.1:1", "/x?y=1")
@@ -156,7 +159,7 @@ async def test_deadlines_and_expiring_holds_are_told_of_once_by_racing_notifiers
     async def told_after(minutes):
         store.now = lambda: start + 60 * minutes
         api.reset()
-        await engine.workflow_admin.sweep()
+        await workflows.sweep(engine.context)
         notifiers = [Notifier(engine, upstream, f"slack+{api.url}/x", b"key") for _ in range(3)]
         await asyncio.gather(*(notifier.look() for notifier in notifiers))
         return [json.loads(seen.body)["text"].split(" ", 2)[2] for seen in api.effects]

@@ -20,8 +20,8 @@ from checkvalve.core.call import Caller
 from checkvalve.core.http import Headers, Request
 from checkvalve.server.capacity.acceptor import Acceptor
 from checkvalve.server.capacity.admission import Admission
-from checkvalve.server.capacity.connections import LONGEST_HEAD, Lobby
-from checkvalve.server.capacity.reply_memory import ReplyRoom, Seat
+from checkvalve.server.capacity.connections import LONGEST_HEAD, OpenConnections
+from checkvalve.server.capacity.reply_memory import ReplyMemory, ReplySpace
 from checkvalve.server.gateway.http_server import HttpServer
 from tests.support.proxy import Proxy, message, verdict
 from tests.support.upstream import Api
@@ -206,10 +206,14 @@ def test_an_endless_reply_waits_for_an_http2_window(proxy, secure):
 
 
 async def test_slow_heads_and_idle_connections_make_way_and_open_calls_do_not():
-    lobby, begun, finish = Lobby(capacity=3, patience=0.05), asyncio.Event(), asyncio.Event()
+    connections, begun, finish = (
+        OpenConnections(capacity=3, patience=0.05),
+        asyncio.Event(),
+        asyncio.Event(),
+    )
 
     async def handle(request):
-        lobby.call_began(request.transport)
+        connections.call_began(request.transport)
         begun.set()
         await finish.wait()
         return web.Response()
@@ -226,9 +230,9 @@ async def test_slow_heads_and_idle_connections_make_way_and_open_calls_do_not():
         return True
 
     listener = socket.create_server(("127.0.0.1", 0))
-    server = Acceptor(listener, HttpServer(handle, lobby))
+    server = Acceptor(listener, HttpServer(handle, connections))
     with contextlib.closing(server), contextlib.ExitStack() as stack:
-        stack.callback(asyncio.create_task(lobby.watch()).cancel)
+        stack.callback(asyncio.create_task(connections.watch()).cancel)
         call = await connect(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
         await begun.wait()
         assert await is_closed(await connect(b"GET / HTTP/1.1\r\nHo"))
@@ -239,12 +243,12 @@ async def test_slow_heads_and_idle_connections_make_way_and_open_calls_do_not():
 
 
 async def test_large_replies_wait_for_room_but_one_of_each_agents_moves_on():
-    room = ReplyRoom(100, max_body=50)
-    first, leader, last = (Seat(room, "noisy") for _ in range(3))
+    room = ReplyMemory(100, max_body=50)
+    first, leader, last = (ReplySpace(room, "noisy") for _ in range(3))
     await first.grow_to(40)
     await leader.grow_to(40)
     waiting = asyncio.create_task(last.grow_to(10))
-    quiet = Seat(room, "quiet")
+    quiet = ReplySpace(room, "quiet")
     await quiet.grow_to(30)
     await asyncio.sleep(0)
     assert not waiting.done()

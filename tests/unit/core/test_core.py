@@ -2,7 +2,7 @@ import pytest
 
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.lifecycle import State, check_transition, diagram
-from checkvalve.core.masking import Masker
+from checkvalve.masking.masker import Masker, without
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_masking():
         "list": [{"apiKey": "***", "SSN": "***"}],
         "a[password]": "***",
     }
-    assert masker.scrub({"why": "abcd or 12345", "n": 12345}, data) == {
+    assert without({"why": "abcd or 12345", "n": 12345}, masker.secrets_in(data)) == {
         "why": "*** or ***",
         "n": "***",
     }

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from checkvalve.authoring.audit.values import Values, one_line
+from checkvalve.authoring.audit.values import Values
 from checkvalve.core.values import ABSENT
 from checkvalve.policy.limits import Limit, number
 from checkvalve.policy.model import Action
@@ -83,7 +83,7 @@ def add_limit(proof: Proof, action: Action, limit: Limit) -> None:
     elif gap := _why_no_bound(values, limit, step, least):
         proof.gaps.append(f"The {name} {gap}")
     elif not can_fake_failure(action):
-        most, of = limit.max, one_line(limit.sum) if limit.sum else ""
+        most, of = limit.max, str(limit.sum) if limit.sum else ""
         if step is not ABSENT:
             most, of = math.floor((limit.max + 1e-9) / least), "calls"
         per = tuple(values.per(limit.per) or ())
@@ -91,7 +91,7 @@ def add_limit(proof: Proof, action: Action, limit: Limit) -> None:
 
 
 def _why_no_bound(values: Values, limit: Limit, step: Any, least: float) -> str:
-    if free := [one_line(key) for key in limit.per if values.per([key]) is None]:
+    if free := [str(key) for key in limit.per if values.per([key]) is None]:
         return (
             f"is {number(limit.max)} for each {free[0]}, and the agent can keep choosing a new one."
         )
@@ -102,10 +102,10 @@ def _why_no_bound(values: Values, limit: Limit, step: Any, least: float) -> str:
     if step is not ABSENT:
         return "adds nothing for any call."
     if values.has_free_branch(limit.sum):
-        return f"counts some calls as 0 by `{one_line(limit.sum)}`, and those are free."
+        return f"counts some calls as 0 by `{limit.sum!s}`, and those are free."
     if limit.writes_only and not values.measures(limit.sum):
         return (
-            f"sums `{one_line(limit.sum)}` over every write, but nothing shows that this action "
+            f"sums `{limit.sum!s}` over every write, but nothing shows that this action "
             "takes that value, so a call can give 0. If it does, name it under `actions`."
         )
     return ""

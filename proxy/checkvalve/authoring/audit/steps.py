@@ -1,7 +1,7 @@
 """The bound that a workflow puts on one of its actions."""
 
 from checkvalve.authoring.audit.bounds import Bound, Proof, can_fake_failure
-from checkvalve.authoring.audit.values import Values, one_line
+from checkvalve.authoring.audit.values import Values
 from checkvalve.policy.model import Action, Api, Policy
 from checkvalve.policy.workflows import Transition, Workflow
 
@@ -37,12 +37,12 @@ def add_workflow(
     if not any(source in unattended for t in alone for source in t.sources):
         proof.bounds.append(Bound(name, most, "calls", ("approval",)))
     elif (per := Values(action).per([key for t in alone for key in t.key])) is None:
-        key = ", ".join(dict.fromkeys(one_line(key) for t in alone for key in t.key))
+        key = ", ".join(dict.fromkeys(str(key) for t in alone for key in t.key))
         proof.gaps.append(
             f"The {name} allows {most} for each {key}, and the agent can keep choosing a new one."
         )
     else:
-        machines = len({tuple(map(one_line, t.key)) for t in alone})
+        machines = len({tuple(map(str, t.key)) for t in alone})
         # A step that a person approves may open the way again.
         again = (
             ["approval"] if any(_always(policy, t) == "held" for t in workflow.transitions) else []

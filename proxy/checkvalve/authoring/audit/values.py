@@ -1,34 +1,18 @@
 """What can be known of an action's expressions without a call."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from checkvalve.core.values import ABSENT
-from checkvalve.policy.expressions import EvaluationError, Expression, Reads
+from checkvalve.policy import cel_text
+from checkvalve.policy.cel_text import Chain, chains
+from checkvalve.policy.expressions import EvaluationError, Expression
 from checkvalve.policy.model import Action
 from checkvalve.policy.rules import Rule
 
-Chain = tuple[str, ...]
-
 AGENT = "agent"
 _AMOUNT = re.compile(r"amount|total|price|cents|quantity", re.IGNORECASE)
-_ARGUMENT = re.compile(r"args\.(\w+)|args\.\?(\w+)\.orValue\([\w.]+\)")
-_THRESHOLD = re.compile(r"((?:args|vars)(?:\.\w+)+) *([<>]=?) *([0-9]+(?:\.[0-9]+)?)")
-_NUMBER = r"(?:0x[0-9a-f]+|[0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)"
-# A number that is only compared with, or is an index, is never the result.
-_LITERAL = re.compile(
-    rf"[<>=]\s*{_NUMBER}|(?<=[\w)\]])\[\??[0-9]+\]|[a-z_]\w*|({_NUMBER})", re.IGNORECASE
-)
-
-
-def one_line(expression: Expression) -> str:
-    return " ".join(expression.source.split())
-
-
-def _chains(reads: Reads) -> Iterator[Chain]:
-    for name, below in reads.items():
-        yield from [(name, *rest) for rest in _chains(below)] if below else [(name,)]
 
 
 class Values:
@@ -38,19 +22,10 @@ class Values:
         self._schema = _plain(schema)
 
     def _closure(self, expression: Expression) -> list[Expression]:
-        """The expression, and each `vars` entry that it depends on."""
-        found = [expression]
-        for reader in found:
-            wanted = reader.reads.get("vars", {})
-            found += [
-                value
-                for name, value in self._action.vars.items()
-                if (wanted is None or name in wanted) and value not in found
-            ]
-        return found
+        return expression.with_vars(self._action.vars)
 
     def inputs(self, expression: Expression) -> set[Chain]:
-        read = (chain for part in self._closure(expression) for chain in _chains(part.reads))
+        read = (chain for part in self._closure(expression) for chain in chains(part.reads))
         return {chain for chain in read if chain[0] != "vars"}
 
     def constant(self, expression: Expression) -> Any:
@@ -100,10 +75,10 @@ class Values:
 
     def _required_argument(self, expression: Expression) -> str | None:
         """The argument that an expression merely passes on, if every call must give it."""
-        source = one_line(expression)
+        source = str(expression)
         if source.startswith("vars.") and (value := self._action.vars.get(source[5:])):
             return self._required_argument(value)
-        name = found[found.lastindex or 0] if (found := _ARGUMENT.fullmatch(source)) else None
+        name = cel_text.passed_argument(source)
         return name if name and self._is_required(name) else None
 
     def least(self, expression: Expression) -> float:
@@ -121,11 +96,7 @@ class Values:
         """The policy itself counts some calls as 0, such as those that leave the amount out."""
         if self._required_argument(expression):
             return False
-        sources = " ".join(part.source for part in self._closure(expression))
-        return any(
-            re.fullmatch(r"0x0+|[0.]+(e.*)?", number, re.IGNORECASE)
-            for number in _LITERAL.findall(sources)
-        )
+        return any(cel_text.may_give_zero(part.source) for part in self._closure(expression))
 
     def measures(self, expression: Expression) -> bool:
         """The action is known to take each argument that the expression itself names."""
@@ -148,9 +119,9 @@ class Values:
             and "maximum" in self.field(name)
         ]
         for rule in self._action.rules:
-            test = _THRESHOLD.fullmatch(one_line(rule.condition))
-            if test and not rule.shadow and test[2][0] == ("<" if rule.kind == "require" else ">"):
-                found.append((test[1], float(test[3])))
+            test = cel_text.threshold(str(rule.condition))
+            if test and not rule.shadow and test[1] == ("<" if rule.kind == "require" else ">"):
+                found.append((test[0], test[2]))
         return {name: min(most for other, most in found if other == name) for name, _ in found}
 
     def amount(self) -> str | None:

@@ -16,7 +16,7 @@ from checkvalve.authoring.draft.model import (
     unused,
     words,
 )
-from checkvalve.core.masking import Masker
+from checkvalve.masking.masker import Masker
 from checkvalve.policy import functions
 from checkvalve.policy.compile_expressions import UNDOING
 from checkvalve.policy.expressions import CompileError, Language

@@ -15,7 +15,7 @@ from checkvalve.authoring.draft.model import (
     Resource,
     selector,
 )
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 from checkvalve.policy.document import SCALARS
 from checkvalve.policy.routes import READ_METHODS
 

@@ -1,26 +1,26 @@
-"""A judged call as a list of steps, with the values that each saw and no secret among them."""
+"""An evaluation's trace as a list of steps, with the values that each saw."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from checkvalve.authoring.explain.judging import Judged
+from checkvalve.authoring.explain.given import NeedsState
 from checkvalve.authoring.testing.requests import read_line
 from checkvalve.core.address import plain_segments
 from checkvalve.core.call import Call, Scope
-from checkvalve.core.errors import Unreadable
-from checkvalve.core.masking import MASK, Masker
+from checkvalve.core.http import Request
 from checkvalve.core.values import rough_duration, shown
-from checkvalve.core.verdicts import Decision, Verdict
-from checkvalve.engine.request.parse import is_in_shadow
-from checkvalve.engine.turn import Turn
-from checkvalve.policy.expressions import EvaluationError, Expression, Failed, Reads
-from checkvalve.policy.functions import as_ref
+from checkvalve.core.verdicts import Verdict
+from checkvalve.engine.errors import refusal_for
+from checkvalve.engine.request.routing import Unguarded
+from checkvalve.engine.stages import Judged
+from checkvalve.policy.cel_text import chains
+from checkvalve.policy.expressions import Expression, Failed
 from checkvalve.policy.limits import number
 from checkvalve.policy.model import Policy
-from checkvalve.policy.rules import Rule
+from checkvalve.policy.redactor import Redactor
+from checkvalve.policy.trace import RuleTried, StateRead, StepTried, Trace, VarSet
 
-_FAILURES = (EvaluationError, Unreadable)
 ABSENT = "(absent)"
 
 
@@ -42,97 +42,73 @@ class Explanation:
     shadow: bool  # the verdict would only be recorded
 
 
-class Explainer:
-    def __init__(self, policy: Policy, judged: Judged) -> None:
-        self._policy = policy
-        self._judged = judged
-        self._masker = judged.route.api.masker if judged.route else Masker()
+def explain(
+    policy: Policy, request: Request, judged: Judged | Exception, trace: Trace
+) -> Explanation:
+    if isinstance(judged, Judged):
+        return _Explainer(judged, trace).explain()
+    asked = f"{request.method} {Redactor(policy).url(request.origin + request.target)}"
+    if isinstance(judged, Unguarded):
+        reason = f"{judged} It passes unguarded, unless the server has --unknown-hosts block."
+        return Explanation(Verdict.ALLOWED, reason, [Step("route", asked, "no API")], False)
+    refusal = refusal_for(judged)
+    return Explanation(
+        refusal.verdict, refusal.reason, [Step("route", asked, "no API", stops=True)], False
+    )
+
+
+class _Explainer:
+    def __init__(self, judged: Judged, trace: Trace) -> None:
+        self._judged, self._trace = judged, trace
+        self._policy, self._redactor = judged.policy, judged.redactor
 
     def explain(self) -> Explanation:
-        verdict, reason = self._verdict()
-        steps, secrets = list(self._steps()), self._secrets()
-
-        def scrub(value: Any) -> Any:
-            return self._masker.scrub(value, secrets)
-
-        clean = [
-            replace(s, text=scrub(s.text), result=scrub(s.result), values=scrub(s.values))
-            for s in steps
-        ]
-        turn, route = self._judged.turn, self._judged.route
-        shadow = (
-            turn.call.shadow if turn else bool(route and is_in_shadow(self._judged.request, route))
-        )
-        return Explanation(verdict, scrub(reason), clean, shadow)
-
-    def _secrets(self) -> list[Any]:
-        """Whatever holds one, since a var, a key or a reason may be a copy."""
-        judged, headers = self._judged, self._judged.request.headers
-        pairs = zip(headers.values(), self._masker.headers(headers.items()), strict=True)
-        hidden = [value for value, (_, masked) in pairs if masked == MASK]
-        found: list[Any] = [{"secret": [*hidden, *(value.rpartition(" ")[2] for value in hidden)]}]
-        if turn := judged.turn:
-            found += [call.inputs for call in turn.calls]
-            found += [
-                turn.facts.state,
-                turn.facts.other_states,
-                turn.decision and turn.decision.scopes,
-            ]
-            for ref, value in turn.facts.fetched.items():  # another API has its own `redact`
-                found.append(
-                    {
-                        "secret": list(
-                            _masked_leaves(
-                                value, self._policy.apis[ref.api].masker.mask(value, clip=False)
-                            )
-                        )
-                    }
-                )
-        return [*found, judged.call and judged.call.inputs]
+        return Explanation(*self._verdict(), list(self._steps()), self._judged.call.shadow)
 
     def _verdict(self) -> tuple[str | None, str]:
-        judged = self._judged
-        if needs := judged.needs:
-            read = read_line(self._policy, needs.ref)
-            how = f"Give it with --state {needs.entry}=JSON, or let --fetch read it with {read}."
-            return None, f"It depends on {needs.ref}. {how}"
-        if judged.refusal:
-            return judged.refusal.verdict, judged.refusal.reason
-        assert judged.turn and judged.turn.decision
-        return judged.turn.decision.verdict, judged.turn.decision.reason
+        stop, decision = self._judged.stop, self._judged.decision
+        if isinstance(stop, NeedsState):
+            read = read_line(self._policy, stop.ref)
+            how = f"Give it with --state {stop.entry}=JSON, or let --fetch read it with {read}."
+            return None, self._redactor.text(f"It depends on {stop.ref}. {how}")
+        refusal = refusal_for(stop, self._redactor) if stop else decision
+        return refusal.verdict, refusal.reason
 
     def _steps(self) -> Iterator[Step]:
-        judged, request = self._judged, self._judged.request
-        asked = f"{request.method} {request.origin}{self._masker.target(request.target)}"
-        if not judged.route:
-            yield Step("route", asked, "no API", stops=True)
-            return
-        yield Step("route", asked, judged.route.api.name, place=judged.route.api.file)
-        if turn := judged.turn:
-            states = [turn.facts.state, *turn.facts.other_states]
-            scopes = turn.decision.scopes if turn.decision else []
-            for at, call in enumerate(turn.calls):
-                yield from self._match(call)
-                if turn.call.misfit:
-                    continue
-                yield from self._state(turn, call, states[at] if at < len(states) else {})
-                if turn.decision and at < len(scopes):
-                    yield from self._action(call, scopes[at])
-            if turn.decision:
-                yield from self._after_rules(turn, turn.decision)
-        elif judged.call:
-            for call in (judged.call, *judged.call.other_readings):
-                yield from self._match(call)
+        judged, request = self._judged, self._judged.call.request
+        asked = (
+            f"{request.method} {self._redactor.url(request.origin + request.target, clip=False)}"
+        )
+        yield Step("route", asked, judged.api.name, place=judged.api.file)
+        # All from the first step of a workflow on comes after the limits.
+        first_step = next(
+            (at for at, t in enumerate(self._trace) if isinstance(t, StepTried)), None
+        )
+        for call in () if judged.problem else judged.calls:
+            yield from self._match(call)
+            for traced in self._trace[:first_step]:
+                if not isinstance(traced, StepTried) and traced.call is call:
+                    yield self._traced(traced)
+        if isinstance(needs := judged.stop, NeedsState):
+            yield Step(
+                "state",
+                self._redactor.text(f"{needs.entry} = {needs.ref}"),
+                "not known",
+                stops=True,
+            )
+        yield from self._counted()
+        yield from map(self._traced, [] if first_step is None else self._trace[first_step:])
+        yield from self._grounding()
 
     def _match(self, call: Call) -> Iterator[Step]:
-        api, action = self._policy.apis[call.api], self._policy.action(call)
-        what = str(call.operation or f"{call.method} {call.path}")
-        candidates = api.action_router.find(call.method, plain_segments(call.path), call.operation)
-        for other, params in candidates:
+        api = self._judged.api
+        for other, params in api.action_router.find(
+            call.method, plain_segments(call.path), call.operation
+        ):
             if other.when and other.when.source != "true":
-                saw = self._saw([other.when], {**call.scope(), "path": params})
-                held = "true" if other.name == call.action else "false"
-                yield Step("match", f"{other.name}, when: {_source(other.when)}", held, saw)
+                saw = self._saw(other.when, {**call.scope(), "path": params})
+                holds = "true" if other.name == call.action else "false"
+                yield Step("match", f"{other.name}, when: {other.when}", holds, saw)
             if other.name == call.action:
                 break
         if call.action:
@@ -141,141 +117,108 @@ class Explainer:
             found = "a read that needs no action"
         else:
             found = f"no action, and an unmatched {call.effect} is to {api.unmatched[call.effect]}"
+        what = str(call.operation or f"{call.method} {self._redactor.url(call.path)}")
         inputs = {name: value for name in ("path", "args") if (value := call.inputs.get(name))}
-        yield Step("match", what, found, self._masker.mask(inputs))
-        if action.validator:
+        yield Step("match", what, found, self._redactor.fields(inputs))
+        if self._policy.action(call).validator:
             yield Step(
                 "schema", "args", "do not fit" if call.misfit else "fit", stops=bool(call.misfit)
             )
 
-    def _state(self, turn: Turn, call: Call, state: Scope) -> Iterator[Step]:
-        for name, expression in self._policy.action(call).state.items():
-            if name not in state:
-                needs = self._judged.needs
-                named = needs.ref if needs else _source(expression)
-                yield Step("state", f"{name} = {named}", "not known", stops=True)
-                return
-            value = expression.value({**call.scope(), "state": state})
-            refs = [
-                ref for ref in map(as_ref, value if isinstance(value, list) else [value]) if ref
-            ]
-            origin = "fetched" if self._judged.fetched.intersection(refs) else "given"
-            text = f"{name} = {', '.join(map(str, refs)) or 'null'}"
-            values = {f"state.{name}": self._masker.mask({name: state[name]})[name]}
-            yield Step("state", text, origin, values) if refs else Step("state", text)
-
-    def _action(self, call: Call, decided: Scope) -> Iterator[Step]:
-        action, scope = self._policy.action(call), {**decided, "vars": {}}
-        for name, expression in action.vars.items():
-            text = f"{name} = {_source(expression)}"
-            try:
-                value = scope["vars"][name] = expression.value(scope)
-            except _FAILURES as error:
-                scope["vars"][name] = Failed(error)
-                yield Step("vars", text, _failed(error), self._saw([expression], scope), stops=True)
-            else:
-                yield Step(
-                    "vars", text, values={f"vars.{name}": self._masker.mask({name: value})[name]}
+    def _traced(self, traced: StateRead | VarSet | RuleTried | StepTried) -> Step:
+        redactor = self._redactor
+        match traced:
+            case StateRead(_, name, []):
+                return Step("state", f"{name} = null")
+            case StateRead(_, name, refs, value):
+                origin = "fetched" if self._judged.facts.etags.keys() & set(refs) else "given"
+                text = f"{name} = {redactor.text(', '.join(map(str, refs)))}"
+                return Step(
+                    "state", text, origin, {f"state.{name}": redactor.fields({name: value})[name]}
                 )
-        yield from self._rules(action.rules, scope)
+            case VarSet(call, name, scope):
+                expression, value = self._policy.action(call).vars[name], scope["vars"][name]
+                text = f"{name} = {expression}"
+                if isinstance(value, Failed):
+                    return Step(
+                        "vars",
+                        text,
+                        _failed(redactor.error(value.error)),
+                        self._saw(expression, scope),
+                        stops=True,
+                    )
+                return Step("vars", text, values={f"vars.{name}": redactor.variables(scope)[name]})
+            case RuleTried(_, rule, scope, fired, failed, reached):
+                result = "passes" if reached else "not reached"
+                if fired:
+                    does = "holds the call" if rule.kind == "hold" else "blocks the call"
+                    result = "in shadow, " * rule.shadow + (
+                        _failed(fired.reason) if failed else f"{does}: {fired.reason}"
+                    )
+                saw = self._saw(rule.condition, scope) if reached else {}
+                return Step(
+                    "rule",
+                    f"{rule.name} {rule}",
+                    result,
+                    saw,
+                    rule.place,
+                    bool(fired) and not rule.shadow,
+                )
+            case StepTried(machine, step, closed):
+                leads = f"{step} leads from {' or '.join(step.sources)} to {step.target}"
+                text = f"{machine.workflow} {redactor.key_of(machine)} is {machine.state}; {leads}"
+                has_moved = any(
+                    s.machine == (machine.workflow, machine.key)
+                    for s in self._judged.decision.steps
+                )
+                return Step(
+                    "workflow", text, closed or "open", stops=bool(closed) and not has_moved
+                )
 
-    def _rules(self, rules: Iterable[Rule], scope: Scope) -> Iterator[Step]:
-        is_over = False
-        for rule in rules:
-            text = f"{rule.name} {rule.kind}: {_source(rule.condition)}"
-            if is_over:
-                yield Step("rule", text, "not reached", place=rule.place)
-                continue
-            try:
-                fires = rule.condition.holds(scope) != (rule.kind == "require")
-                does = "holds the call" if rule.kind == "hold" else "blocks the call"
-                result = f"{does}: {rule.reason.text(scope)}" if fires else "passes"
-                is_over = fires and rule.kind != "hold" and not rule.shadow
-            except _FAILURES as error:
-                fires, result = True, _failed(error)
-            result = f"in shadow, {result}" if rule.shadow and fires else result
-            saw = self._saw([rule.condition], scope)
-            yield Step("rule", text, result, saw, rule.place, fires and not rule.shadow)
-
-    def _after_rules(self, turn: Turn, decision: Decision) -> Iterator[Step]:
-        for action, key in decision.intents:
-            if dedupe := turn.api.actions[action].dedupe:
-                lasts = f"one call in {rough_duration(dedupe.window)}"
-                yield Step("dedupe", f"{action}, key {shown(key)}", lasts)
-        for share in decision.shares:
-            limit, used = self._policy.limits[share.limit], turn.facts.used.get(share.counter, 0)
+    def _counted(self) -> Iterator[Step]:
+        judged = self._judged
+        for action, key in judged.decision.intents:
+            if dedupe := judged.api.actions[action].dedupe:
+                text = f"{action}, key {shown(self._redactor.computed(key))}"
+                yield Step("dedupe", text, f"one call in {rough_duration(dedupe.window)}")
+        for share in judged.decision.shares:
+            limit, used = self._policy.limits[share.limit], judged.facts.used.get(share.counter, 0)
             adds = "what the reply says" if share.amount is None else number(share.amount)
-            whose = f" for {share.per}" if share.per else ""
+            whose = f" for {self._redactor.text(share.per)}" if share.per else ""
             text = f"{limit.name}{whose}: {number(used)} of {number(limit.max)} used, adds {adds}"
-            is_over = bool(limit.why_exceeded(share, used))
+            is_over = limit.is_exceeded(share, used)
             yield Step(
                 "limit",
                 text,
                 f"exceeded, then: {limit.then}" if is_over else "passes",
                 stops=is_over,
             )
-        yield from self._workflows(turn, decision)
-        for fired in decision.fired:
+
+    def _grounding(self) -> Iterator[Step]:
+        judged = self._judged
+        for fired in judged.decision.fired:
             if fired.name in ("reground", "approved_models"):
                 yield Step(fired.name, fired.reason, stops=True)
         must_read = [
-            r for r in turn.facts.beliefs if self._policy.resource(r).must_read is not None
+            str(r) for r in judged.facts.beliefs if self._policy.resource(r).must_read is not None
         ]
-        if must_read and decision.verdict in (Verdict.ALLOWED, Verdict.HELD):
-            yield Step(
-                "beliefs", ", ".join(map(str, must_read)), "taken as just read; else it is stale"
-            )
+        if must_read and not judged.stop:
+            text = self._redactor.text(", ".join(must_read))
+            yield Step("beliefs", text, "taken as just read; else it is stale")
 
-    def _workflows(self, turn: Turn, decision: Decision) -> Iterator[Step]:
-        for name, machine in turn.facts.machines.items():
-            workflow = self._policy.workflows[machine.workflow]
-            taken = next((step.transition for step in decision.steps if step.machine == name), None)
-            for call, scope in zip(turn.calls, decision.scopes, strict=False):
-                for at, step in enumerate(workflow.transitions):
-                    is_its = (step.api, step.action) == (call.api, call.action)
-                    if (
-                        not is_its
-                        or workflow.machine_of(step, scope) != name
-                        or (taken is not None and at > taken)
-                    ):
-                        continue
-                    closed = workflow.why_not(machine, step, call.agent)
-                    leads = f"{step} leads from {' or '.join(step.sources)} to {step.target}"
-                    text = f"{workflow.name} {machine.key} is {machine.state}; {leads}"
-                    yield Step(
-                        "workflow", text, closed or "open", stops=bool(closed) and taken is None
-                    )
-                    if not closed:
-                        yield from self._rules(step.rules, {**scope, "flow": machine.flow})
-
-    def _saw(self, expressions: Iterable[Expression], scope: Scope) -> dict[str, Any]:
-        visible = {**scope, "headers": dict(self._masker.headers(scope.get("headers", {}).items()))}
-        visible["vars"] = {
-            n: "(failed)" if isinstance(v, Failed) else v for n, v in scope.get("vars", {}).items()
+    def _saw(self, expression: Expression, scope: Scope) -> dict[str, Any]:
+        visible = {
+            **self._redactor.fields({**scope, "vars": {}}),
+            "vars": self._redactor.variables(scope),
         }
-        visible = self._masker.mask(visible)
-        return dict(pair for e in expressions for pair in _read(visible, e.reads, ""))
+        saw = {}
+        for chain in chains(expression.reads):
+            value, depth = visible, 0
+            while depth < len(chain) and isinstance(value, dict):
+                value, depth = value.get(chain[depth], ABSENT), depth + 1
+            saw[".".join(chain[:depth])] = "(failed)" if isinstance(value, Failed) else value
+        return saw
 
 
-def _read(value: Any, reads: Reads | None, name: str) -> Iterator[tuple[str, Any]]:
-    if reads is None or not isinstance(value, dict):
-        yield name, value
-        return
-    for key, below in reads.items():
-        yield from _read(value.get(key, ABSENT), below, f"{name}.{key}".lstrip("."))
-
-
-def _masked_leaves(value: Any, masked: Any) -> Iterator[Any]:
-    if masked == MASK:
-        yield value
-    elif isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield from _masked_leaves(value[key], masked[key])
-
-
-def _source(expression: Expression) -> str:
-    return " ".join(expression.source.split())
-
-
-def _failed(error: Exception) -> str:
-    return f"fails: {str(error).rpartition('` failed: ')[2]}"
+def _failed(reason: str) -> str:
+    return f"fails: {reason.rpartition('` failed: ')[2]}"

@@ -1,0 +1,1 @@
+"""Drafts a policy from calls that were seen to work, and reports what shadow mode let through."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from checkvalve.authoring.draft.model import is_plural, words
 from checkvalve.authoring.learn.paths import looks_fixed
-from checkvalve.core.masking import MASK, Masker
+from checkvalve.masking.masker import MASK, Masker
 
 DECIMAL = r"^-?[0-9]{1,15}(\.[0-9]+)?$"
 

@@ -17,6 +17,7 @@ from checkvalve.authoring.draft.openapi_schemas import mapping, sequence
 from checkvalve.core.address import BaseUrl, plain_segments
 from checkvalve.core.errors import CheckvalveError, Unreadable
 from checkvalve.core.http import Bounds, Headers, Reply, Request, media_type
+from checkvalve.eventlog.events import CallEvent, LoggedFacts
 from checkvalve.policy.loader import load
 from checkvalve.policy.model import Api
 from checkvalve.policy.routes import READ_METHODS
@@ -43,14 +44,14 @@ class Seen:
     is_repeat: bool = False  # enforcement would not have sent it
 
 
-def from_log(events: Iterable[dict[str, Any]]) -> Iterator[Seen]:
+def from_log(events: Iterable[CallEvent]) -> Iterator[Seen]:
     """A write counts once it is known not to have failed."""
-    unsettled: dict[str, dict[str, Any]] = {}
+    unsettled: dict[str, CallEvent] = {}
     for event in events:
-        kind, call = event.get("kind"), event.get("call", "")
-        if kind == "read" and event.get("status", 0) < 400:
+        kind, call = event.kind, event.call
+        if kind == "read" and (event.status or 0) < 400:
             yield from _of_event(event)
-        elif kind == "sending" and not event.get("undoes") and event.get("attempt", 1) == 1:
+        elif kind == "sending" and not event.undoes and event.attempt == 1:
             unsettled[call] = event
             if len(unsettled) > _MOST_OPEN:
                 del unsettled[next(iter(unsettled))]
@@ -60,24 +61,27 @@ def from_log(events: Iterable[dict[str, Any]]) -> Iterator[Seen]:
             unsettled[call] = sent
 
 
-def _of_event(event: dict[str, Any]) -> Iterator[Seen]:
-    url, facts = urlsplit(event["url"]), event.get("facts", {})
+def _of_event(event: CallEvent) -> Iterator[Seen]:
+    url, facts = urlsplit(event.url), event.facts or LoggedFacts()
     seen = Seen(
-        api=event["api"],
+        api=event.api,
         origin=BaseUrl.parse(f"{url.scheme}://{url.netloc}"),
-        method=event["method"],
+        method=event.method,
         path=url.path,
-        is_read=event["kind"] == "read",
-        at=event["at"],
-        args=None if "omitted_bytes" in facts else facts.get("args", {}),
-        is_repeat="about" in event.get("shadow", {}),
+        is_read=event.kind == "read",
+        at=event.at,
+        args=None if facts.omitted_bytes else event.args,
+        is_repeat=bool(event.shadow and event.shadow.about),
     )
-    if not event.get("operation"):
+    if not event.operation:
         yield seen
         return
-    for part in {"operation": event["operation"], "args": seen.args}, *facts.get("others", ()):
-        if _OPERATION.fullmatch(str(mapping(part).get("operation"))):
-            yield replace(seen, operation=part["operation"], args=part["args"])
+    for operation, args in (
+        (event.operation, seen.args),
+        *((o.operation, o.args) for o in facts.others),
+    ):
+        if _OPERATION.fullmatch(operation):
+            yield replace(seen, operation=operation, args=args)
 
 
 def from_file(file: str) -> Iterator[Seen]:

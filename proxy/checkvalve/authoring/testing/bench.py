@@ -11,16 +11,13 @@ from typing import Any, TypeVar
 from checkvalve.authoring.testing.clock import MemoryStore
 from checkvalve.core.call import Caller
 from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER, Bounds, Headers, Reply, Request
-from checkvalve.core.spine import Share
-from checkvalve.engine.admin.runs import RunAdmin
-from checkvalve.engine.context import Context
-from checkvalve.engine.guards.limits import Limits
+from checkvalve.engine.admin import runs
+from checkvalve.engine.build import Engine
+from checkvalve.engine.guards import limits, memory
 from checkvalve.engine.observing import Handled
-from checkvalve.engine.pipeline import Engine
 from checkvalve.engine.ports import Nobody, Upstream
 from checkvalve.engine.recovery import SWEEP_EVERY, Recovery
-from checkvalve.engine.turn import Turn
-from checkvalve.eventlog.events import Event
+from checkvalve.eventlog.events import CallEvent, LoggedRule, Unenforced, from_json
 from checkvalve.policy.model import Policy
 from checkvalve.store.vault import Vault
 
@@ -60,40 +57,23 @@ class Got:
 
     id: str  # as the agent was told it: for a duplicate, the first call's
     verdict: str
-    events: list[Event] = field(default_factory=list)
+    events: list[CallEvent] = field(default_factory=list)
     action: str | None = None
     reply: Reply | None = None
     said: str = ""  # the reason, where no event has it
 
-    def latest(self, name: str) -> Any:
-        return next((event[name] for event in reversed(self.events) if event.get(name)), None)
+    @property
+    def shadow(self) -> Unenforced | None:
+        return next((event.shadow for event in reversed(self.events) if event.shadow), None)
 
     @property
     def reason(self) -> str:
-        shadow = self.latest("shadow") or {}
-        return str(self.said or shadow.get("reason") or self.latest("reason") or "")
+        latest = next((event.reason for event in reversed(self.events) if event.reason), "")
+        return self.said or (self.shadow.reason if self.shadow else latest)
 
     @property
-    def fired(self) -> list[dict[str, Any]]:
-        return list(self.latest("fired") or [])
-
-
-class _PartlyUsed(Limits):
-    """Charges a limit's earlier use to each of its counters, when a call first names that one."""
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self.earlier: list[tuple[str, float, float]] = []  # limit, amount, time
-        self._charged: set[tuple[int, str]] = set()
-
-    async def load(self, turn: Turn, shares: list[Share]) -> None:
-        for share in shares:
-            for number, (limit, amount, at) in enumerate(self.earlier):
-                if limit == share.limit and (number, share.counter) not in self._charged:
-                    self._charged.add((number, share.counter))
-                    charge = self.charge(share, f"earlier-{number}", amount)._replace(at=at)
-                    await self._context.store.commit([charge])
-        await super().load(turn, shares)
+    def fired(self) -> list[LoggedRule]:
+        return next((event.fired for event in reversed(self.events) if event.fired), [])
 
 
 @cache
@@ -105,8 +85,8 @@ class Bench:
     def __init__(self, policy: Policy, store: MemoryStore, upstream: Upstream) -> None:
         self.store = store
         self.engine = Engine(policy, store, _vault(), upstream, Bounds())
-        self.engine.limits = self._limits = _PartlyUsed(self.engine.context)
-        self.events: list[Event] = []
+        self.ctx = self.engine.context
+        self.events: list[CallEvent] = []
         self._position: str | None = None
         self._recovery = Recovery(self.engine)
         self._handled: list[Handled] = []
@@ -118,17 +98,17 @@ class Bench:
         try:
             yield
         finally:
-            await self.engine.context.background.stop(0)
+            await self.ctx.background.stop(0)
             await self.store.close()
 
     def use(self, limit: str, amount: float) -> None:
-        self._limits.earlier.append((limit, amount, self.store.now()))
+        self.ctx.local(limits.PriorUse).append((limit, amount, self.store.now(), set()))
 
     async def label(self, run: str, labels: dict[str, str]) -> None:
-        await RunAdmin(self.engine.context, self.engine.run_states).label(run, labels)
+        await runs.label(self.ctx, run, labels)
 
     async def remember(self, run: str, values: dict[str, Any]) -> None:
-        await self.store.commit(self.engine.run_states.remember(run, values))
+        await self.store.commit(memory.puts(self.ctx, run, values))
 
     async def call(self, request: Request, caller: Caller, agent: Agent) -> Got:
         start = len(self.events)
@@ -136,7 +116,7 @@ class Bench:
         record, headers = self._handled.pop().record, agent.reply.headers
         own = record.id if record else ""
         got = Got(headers.get(CALL_HEADER, own), headers.get(VERDICT_HEADER, ""), reply=agent.reply)
-        got.events = [e for e in self.events[start:] if e.get("call") in (own, got.id)]
+        got.events = [e for e in self.events[start:] if e.call in (own, got.id)]
         if record:
             got.action = record.action
         else:  # no API took it, so nothing was logged
@@ -159,13 +139,13 @@ class Bench:
 
     def _stride(self, started: float) -> float:
         """A server sweeps every second. Here the gaps grow, or a week would take minutes."""
-        if self.engine.context.ledger.has_calls:
+        if self.ctx.ledger.has_calls:
             return SWEEP_EVERY
         return max(SWEEP_EVERY, (self.store.now() - started) / 8)
 
     async def _do_chores(self, *, sweep: bool = True) -> None:
         if sweep:
-            await self.engine.context.ledger.renew_leases()
+            await self.ctx.ledger.renew_leases()
             await self._recovery.sweep()
         for _, chore in self.engine.chores:
             await chore()
@@ -173,5 +153,6 @@ class Bench:
     async def _rest(self) -> None:
         await asyncio.sleep(_MOMENT)
         while page := await self.store.log(beyond=self._position):
-            self.events += [json.loads(entry.value) for entry in page]
+            logged = (from_json(json.loads(entry.value)) for entry in page)
+            self.events += [event for event in logged if isinstance(event, CallEvent)]
             self._position = page[-1].position

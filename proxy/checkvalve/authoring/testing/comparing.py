@@ -32,7 +32,7 @@ def differences(step: dict[str, Any], got: Got, outcome: str, body: Any) -> Iter
     wanted = step.get("expect", "allowed")
     key = "again" if "again" in step else "expect"
     because = f": {got.reason}" if got.reason else ""
-    would = (got.latest("shadow") or {}).get("verdict", "allowed")
+    would = got.shadow.verdict if got.shadow else "allowed"
     if "shadow" in step and would != step["shadow"]:
         yield Difference("shadow", f"{step['shadow']} in shadow", would + because)
         return
@@ -41,7 +41,7 @@ def differences(step: dict[str, Any], got: Got, outcome: str, body: Any) -> Iter
         yield Difference(key, wanted, f"{got.verdict}, but {would} in shadow{because}", hint)
         return
     was_sent = got.verdict in _AFTER_SENDING and any(
-        e["kind"] in ("sending", "read") for e in got.events
+        e.kind in ("sending", "read") for e in got.events
     )
     if got.verdict != wanted and not (wanted == SENT and was_sent):
         yield Difference(key, wanted, (got.verdict or "no answer") + because)
@@ -55,7 +55,7 @@ def differences(step: dict[str, Any], got: Got, outcome: str, body: Any) -> Iter
         yield Difference(key, f"{wanted} by a rule", got.verdict + because, hint)
     if "fired" in step:
         names = [step["fired"]] if isinstance(step["fired"], str) else step["fired"]
-        spoke = [fired["name"] for fired in got.fired]
+        spoke = [fired.name for fired in got.fired]
         if sorted(_in_full(name, spoke) for name in names) != sorted(set(spoke)):
             yield Difference("fired", f"fired {shown(names)}", shown(spoke) + because)
     found = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from checkvalve.authoring.testing.comparing import is_failure
-from checkvalve.eventlog.events import Event
+from checkvalve.eventlog.events import CallEvent
 from checkvalve.policy.checks import Expectation
 from checkvalve.policy.model import Api, Policy
 
@@ -29,12 +29,12 @@ class Coverage:
     def unfired(self) -> list[Guard]:
         return [guard for key, guard in self.guards.items() if key not in self._fired]
 
-    def add(self, policy: Policy, events: list[Event]) -> None:
+    def add(self, policy: Policy, events: list[CallEvent]) -> None:
         fired = {
-            one["name"]
+            one.name
             for event in events
-            for one in event.get("fired", ())
-            if not is_failure(one["reason"]) and event.get("verdict") != "invalid"
+            for one in event.fired
+            if not is_failure(one.reason) and event.verdict != "invalid"
         }
         for api in policy.apis.values():
             found = [(guard, guard.name in fired) for guard in _rules_and_limits(policy, api)]
@@ -47,18 +47,18 @@ class Coverage:
 
 def _rules_and_limits(policy: Policy, api: Api) -> Iterator[Guard]:
     for action in api.actions.values():
-        for rule in (*action.rules, *(r for step in action.transitions for r in step.rules)):
-            yield Guard(rule.name, rule.place, _one_line(rule.kind, rule.condition.source))
+        for rule in action.every_rule:
+            yield Guard(rule.name, rule.place, str(rule))
     for name, limit in policy.limits.items():
         if name.startswith(f"{api.name}."):
             yield Guard(f"limit {name}", api.file, f"max: {limit.max:.15g}")
 
 
-def _checks(api: Api, events: list[Event]) -> Iterator[tuple[Guard, bool]]:
+def _checks(api: Api, events: list[CallEvent]) -> Iterator[tuple[Guard, bool]]:
     """Events do not name the check that a result failed, but they quote its reason."""
-    withheld = [event for event in events if "is withheld" in event.get("reason", "")]
+    withheld = [event for event in events if "is withheld" in event.reason]
     for action in api.actions.values():
-        own = [e for e in withheld if (e["api"], e["action"]) == (api.name, action.name)]
+        own = [e for e in withheld if (e.api, e.action) == (api.name, action.name)]
         yield from _breached(api, f"verify {api.name}.{action.name}", action.verify, own)
     for resource in api.resources.values():
         name = f"invariant {api.name}.{resource.name}"
@@ -66,14 +66,10 @@ def _checks(api: Api, events: list[Event]) -> Iterator[tuple[Guard, bool]]:
 
 
 def _breached(
-    api: Api, owner: str, checks: Iterable[Expectation], events: list[Event]
+    api: Api, owner: str, checks: Iterable[Expectation], events: list[CallEvent]
 ) -> Iterator[tuple[Guard, bool]]:
     for number, check in enumerate(checks, 1):
         words = "".join(re.escape(p) if isinstance(p, str) else ".*" for p in check.reason.parts)
-        guard = Guard(f"{owner}#{number}", api.file, _one_line("expect", check.expect.source))
-        reasons = (event["reason"] for event in events if not is_failure(event["reason"]))
+        guard = Guard(f"{owner}#{number}", api.file, f"expect: {check.expect}")
+        reasons = (event.reason for event in events if not is_failure(event.reason))
         yield guard, any(re.search(words, reason, re.DOTALL) for reason in reasons)
-
-
-def _one_line(kind: str, source: str) -> str:
-    return f"{kind}: {' '.join(source.split())}"

@@ -20,8 +20,10 @@ from checkvalve.core.http import Bounds, Reply, Request
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import as_text, parse_duration, shown
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine.admin.review import Review, revision
-from checkvalve.eventlog.events import Event
+from checkvalve.engine.admin.review import Review
+from checkvalve.engine.admin.sheet import revision
+from checkvalve.engine.guards import workflows
+from checkvalve.eventlog.events import CallEvent
 from checkvalve.policy.workflows import moved
 
 Data = dict[str, Any]
@@ -46,7 +48,7 @@ class Result:
     name: str
     failures: list[Failure] = field(default_factory=list)
     seconds: float = 0.0
-    events: list[Event] = field(default_factory=list)
+    events: list[CallEvent] = field(default_factory=list)
 
 
 def play(script: Script, name: str) -> Result:
@@ -69,7 +71,7 @@ class _Player:
         self._upstream = ScriptedUpstream(script.policy, script.upstream, store.now)
         self._bench = Bench(script.policy, store, self._upstream)
         self._engine = self._bench.engine
-        self._review = Review(self._engine)
+        self._review = Review(self._bench.ctx)
         self._ids: dict[str, str] = {}  # by the names that steps gave
         self._marks = itertools.count(1)
 
@@ -153,10 +155,10 @@ class _Player:
         except WrongState as error:
             got = Got(call_id, "refused", said=str(error))
         else:
-            was_sent = view["state"] in (State.APPLIED, State.FAILED)
-            verdict = view["verdict"] or (Verdict.ALLOWED if was_sent else view["state"])
-            events = [e for e in self._bench.events[start:] if e.get("call") == call_id]
-            got = Got(call_id, verdict, events, said=view["reason"])
+            was_sent = view.state in (State.APPLIED, State.FAILED)
+            verdict = view.verdict or (Verdict.ALLOWED if was_sent else view.state)
+            events = [e for e in self._bench.events[start:] if e.call == call_id]
+            got = Got(call_id, verdict, events, said=view.reason)
         record = await self._engine.context.ledger.get(call_id)
         wanted = {"expect": "approved" if record and record.on_retry else "allowed", **step}
         return list(differences(wanted, got, await self._outcome(call_id), None))
@@ -179,13 +181,13 @@ class _Player:
 
     async def _queue_step(self, step: Data) -> Differences:
         items = await self._review.items()
-        got = " ".join([str(len(items)), *(f"[{i['kind']}: {i['reason']}]" for i in items)])
+        got = " ".join([str(len(items)), *(f"[{i.kind}: {i.reason}]" for i in items)])
         wanted = f"{step['queue']} in the queue"
         return [] if len(items) == step["queue"] else [Difference("queue", wanted, got)]
 
     async def _workflow_step(self, step: Data) -> Differences:
         name = (step["workflow"], str(step["key"]))
-        state = (await self._engine.machines.load([name]))[name].state
+        state = (await workflows.load(self._bench.ctx, [name]))[name].state
         return [] if state == step["state"] else [Difference("state", step["state"], state)]
 
     async def _label_step(self, step: Data) -> None:
@@ -200,27 +202,21 @@ class _Player:
             self._bench.use(limit, amount)
 
     async def _place_step(self, step: Data) -> None:
-        name, machines, store = (
-            (step["place"], str(step["key"])),
-            self._engine.machines,
-            self._bench.store,
-        )
-        machine = (await machines.load([name]))[name]
+        name, ctx = (step["place"], str(step["key"])), self._bench.ctx
+        machine = (await workflows.load(ctx, [name]))[name]
         machine.flow |= step.get("flow", {})
-        placed = moved(machine, step["state"], store.now(), by="the test")
-        await store.commit(machines.save(placed, await machines.stored_state(machine)))
+        placed = moved(machine, step["state"], ctx.store.now(), by="the test")
+        await ctx.store.commit(await workflows.replace_stored(ctx, placed))
 
     async def _rollback_step(self, step: Data) -> Differences:
         to = self._ids[step["to"]] if "to" in step else ""
         report = await self._bench.finish(
             self._engine.rollback.start(step["run"], to, _REVIEWER, "")
         )
-        statuses = [call["status"] for call in report["calls"]]
+        statuses = [call.status for call in report.calls]
         if statuses == step["rollback"]:
             return []
-        got = " ".join(
-            [shown(statuses, 2000), *filter(None, (c["reason"] for c in report["calls"]))]
-        )
+        got = " ".join([shown(statuses, 2000), *filter(None, (c.reason for c in report.calls))])
         return [Difference("rollback", shown(step["rollback"], 2000), got)]
 
 

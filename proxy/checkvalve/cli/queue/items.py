@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem
 from checkvalve.admin_client import AdminClient
 from checkvalve.cli.options import F
 from checkvalve.core.errors import CheckvalveError, UsageError
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 
 Item = dict[str, Any]
 Filters = dict[str, str | None]

@@ -1,0 +1,1 @@
+"""What reviewers and operators do. No call passes through here. `views` has what they are shown."""

@@ -6,13 +6,12 @@ A counter's name is a digest, so whose it is comes from the log: a write pays no
 import asyncio
 import json
 from dataclasses import replace
-from typing import Any
 
+from checkvalve.engine.admin.views import CounterView, Gauge
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards.limits import used
+from checkvalve.eventlog.events import CallEvent, LoggedShare, from_json
 from checkvalve.policy.limits import Limit
-
-View = dict[str, Any]
 
 _EVENTS_SEARCHED = 20_000
 _PAGE = 250  # calls wait while a page is parsed
@@ -20,46 +19,41 @@ _COUNTERS_KEPT = 100  # of each limit
 
 
 class Gauges:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
         self._counters: dict[str, dict[str, str]] = {}  # each limit's, with `per`; the newest first
         self._read_up_to: str | None = None
         self._reading = asyncio.Lock()
 
-    async def limits(self) -> list[View]:
+    async def limits(self) -> list[Gauge]:
         """Every limit, with the counters that recent calls touched, the fullest first."""
         async with self._reading:
             await self._catch_up()
-        return [await self._gauge(limit) for limit in self._context.policy.limits.values()]
+        return [await self._gauge(limit) for limit in self._ctx.policy.limits.values()]
 
-    async def _gauge(self, limit: Limit) -> View:
+    async def _gauge(self, limit: Limit) -> Gauge:
         whose = self._counters.get(limit.name, {}) if limit.per else {_only_counter(limit): ""}
-        store = self._context.store
+        store = self._ctx.store
         totals = await asyncio.gather(*(used(store, counter, limit.window) for counter in whose))
         counters = sorted(zip(totals, whose.values(), strict=True), reverse=True)
-        return {
-            "limit": limit.name,
-            "max": limit.max,
-            "window": limit.window,
-            "then": limit.then,
-            "sum": limit.sum and limit.sum.source,
-            "per": [expression.source for expression in limit.per],
-            "counters": [
-                {"per": per, "used": total} for total, per in counters if total or not per
-            ],
-        }
+        shown = [CounterView(per, total) for total, per in counters if total or not per]
+        sources = (
+            limit.sum.source if limit.sum else None,
+            [expression.source for expression in limit.per],
+        )
+        return Gauge(limit.name, limit.max, limit.window, limit.then, *sources, shown)
 
     async def _catch_up(self) -> None:
         found: dict[str, dict[str, str]] = {}
         beyond = newest = None
         for _ in range(_EVENTS_SEARCHED // _PAGE):
-            page = await self._context.store.log(beyond=beyond, newest_first=True, limit=_PAGE)
+            page = await self._ctx.store.log(beyond=beyond, newest_first=True, limit=_PAGE)
             positions = [entry.position for entry in page]
             if self._read_up_to in positions:
                 del page[positions.index(self._read_up_to) :]
             for entry in page:
                 for share in _shares(entry.value):
-                    found.setdefault(share["limit"], {})[share["counter"]] = share.get("per", "?")
+                    found.setdefault(share.limit, {})[share.counter] = share.per
             newest = newest or next(iter(positions), None)
             if len(page) < _PAGE:
                 break
@@ -74,6 +68,6 @@ def _only_counter(limit: Limit) -> str:
     return replace(limit, sum=None).share({}, 0).counter
 
 
-def _shares(event: bytes) -> list[View]:
-    shares = json.loads(event).get("facts", {}).get("limits") if b'"limits"' in event else None
-    return [share for share in shares or () if isinstance(share, dict)]
+def _shares(entry: bytes) -> list[LoggedShare]:
+    event = from_json(json.loads(entry)) if b'"limits"' in entry else None
+    return event.facts.limits if isinstance(event, CallEvent) and event.facts else []

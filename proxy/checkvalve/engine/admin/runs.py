@@ -1,110 +1,172 @@
 """Runs, as operators see, label, freeze and resume them."""
 
 import contextlib
-import json
-from typing import Any
+from collections import Counter
 
+from checkvalve.core import codec
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import Unreadable, UsageError, WrongState
-from checkvalve.core.masking import Masker
-from checkvalve.core.values import compact
+from checkvalve.core.lifecycle import State
+from checkvalve.core.verdicts import Verdict
+from checkvalve.engine.admin.views import BeliefView, RunSummary, RunView
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards.freezes import EVERYTHING, RunStates, lineage
-from checkvalve.engine.guards.loops import History
+from checkvalve.engine.guards import beliefs, freezes, loops
+from checkvalve.engine.guards.freezes import EVERYTHING, Freeze
 from checkvalve.engine.state import keys
+from checkvalve.engine.state.runs import events_of, labels_in, lineage, run_facts
 from checkvalve.eventlog import events
+from checkvalve.eventlog.events import CallEvent, OperatorEvent
+from checkvalve.policy.redactor import Redactor
+from checkvalve.policy.routes import READ_METHODS
 from checkvalve.store.base import Conflict, Delete, Expect, Index, Op, Put
 
-View = dict[str, Any]
-
-_ALL = 10**6
+_EVENTS_SEARCHED = 20_000
 
 
-class RunAdmin:
-    def __init__(self, context: Context, states: RunStates) -> None:
-        self._context = context
-        self._store = context.store
-        self._states = states
+async def _freezes(ctx: Context) -> dict[str, Freeze]:
+    names = [name for name, _ in await ctx.store.members(keys.FROZEN, limit=10**6)]
+    entries = await ctx.store.read([keys.frozen(name) for name in names])
+    return {n: codec.decode(e.value, Freeze) for n, e in zip(names, entries, strict=True) if e}
 
-    async def _freezes(self) -> dict[str, View]:
-        names = [name for name, _ in await self._store.members(keys.FROZEN, limit=_ALL)]
-        entries = await self._store.read([keys.frozen(name) for name in names])
-        return {n: json.loads(e.value) for n, e in zip(names, entries, strict=True) if e}
 
-    async def runs(self, limit: int) -> list[View]:
-        """The most recently active first; and every run that is frozen, however old."""
-        freezes = await self._freezes()
-        # The index is by age, so that its first page is the newest.
-        seen = {run: -score for run, score in await self._store.members(keys.RUNS, limit=limit)}
-        views = []
-        for run in [*seen, *(name for name in freezes if name not in (*seen, EVERYTHING))]:
-            facts = await self._states.facts(run)
-            del facts["memory"]
-            freeze = next((freezes[n] for n in (EVERYTHING, *lineage(run)) if n in freezes), None)
-            last = await self._last_event(run)
-            activity = {"agent": last.get("agent"), "last_at": last.get("at")}
-            views.append({"id": run, **activity, **facts, "frozen": freeze})
-        return views
+async def _last_event(ctx: Context, run: str) -> CallEvent | None:
+    async with contextlib.aclosing(events_of(ctx.store, run, most=1)) as log:
+        return await anext(log, None)
 
-    async def _last_event(self, run: str) -> View:
-        async with contextlib.aclosing(events.of_run(self._store, run, page_size=1)) as log:
-            return await anext(log, {})
 
-    async def label(self, run: str, labels: dict[str, str]) -> None:
-        _check(run)
-        (entry,) = await self._store.read([keys.labels(run)])
-        merged = (json.loads(entry.value) if entry else {}) | labels
-        put = Put(keys.labels(run), compact(merged).encode(), self._context.keep)
-        shown = labels
-        for masker in (Masker(), *(api.masker for api in self._context.policy.apis.values())):
-            shown = masker.mask(shown)
-        await self._store.commit([put, self._event("labelled", run, {"labels": shown})])
+async def recent(ctx: Context, limit: int) -> list[RunView]:
+    """The most recently active first; and every run that is frozen, however old."""
+    frozen, views = await _freezes(ctx), []
+    active = [run for run, _ in await ctx.store.members(keys.RUNS, limit=limit)]
+    for run in dict.fromkeys([*active, *(name for name in frozen if name != EVERYTHING)]):
+        facts, last = await run_facts(ctx.store, ctx.vault, run, ()), await _last_event(ctx, run)
+        freeze = next((frozen[n] for n in (EVERYTHING, *lineage(run)) if n in frozen), None)
+        counts = (
+            facts["calls"],
+            facts["writes"],
+            facts["model"],
+            Redactor(ctx.policy).fields(facts["labels"]),
+        )
+        views.append(
+            RunView(run, last.agent if last else None, last.at if last else None, *counts, freeze)
+        )
+    return views
 
-    def _event(self, kind: str, run: str, details: View) -> Op:
-        details = {"run": run, **details, "policy": self._context.policy.hash}
-        return events.other(kind, events.around(run), self._store.now(), details)
 
-    async def freeze(self, run: str, who: str, why: str) -> View:
-        """Also one that has made no call yet."""
-        _check(run)
-        await self._store.commit(self._states.freeze(run, who, why))
-        return {"frozen": run, "known": run == EVERYTHING or bool(await self._last_event(run))}
+def _event(ctx: Context, kind: str, run: str) -> OperatorEvent:
+    try:
+        Caller(run=None if run == EVERYTHING else run).check()
+    except Unreadable as problem:
+        raise UsageError(str(problem)) from None
+    return OperatorEvent(kind=kind, at=ctx.store.now(), run=run, policy=ctx.policy.hash)
 
-    async def resume(self, run: str, who: str, why: str) -> View:
-        """For everything, only that freeze is lifted: a run may have a reason of its own."""
-        _check(run)
-        freezes = await self._freezes()
-        lifted = [name for name in freezes if run in lineage(name)]
-        above = [n for n in (EVERYTHING, *lineage(run)[:-1]) if n in freezes and n != run]
-        if not lifted:
-            cause = (
-                f"is frozen with {_describe(above[0])}; resume that" if above else "is not frozen"
-            )
-            raise WrongState(f"{_describe(run)} {cause}")
-        # Those above count too: their rollback takes in this run.
-        involved = list(dict.fromkeys([*lifted, *([] if run == EVERYTHING else lineage(run))]))
-        rollbacks = [keys.rollback(name) for name in involved]
-        ops = [self._event("resumed", run, {"by": who, "why": why, "lifted": lifted})]
-        for name in lifted:
-            # A new, empty loop history: the same call would otherwise freeze it again at once.
-            fresh = History(self._store.now()).encode()
-            ops += [Delete(keys.frozen(name)), Index(keys.FROZEN, name, None)]
-            ops.append(Put(keys.loop(name), fresh, 3600))
-        try:
-            await self._store.commit([*(Expect(key, None) for key in rollbacks), *ops])
-        except Conflict as conflict:
-            name = involved[rollbacks.index(conflict.key)]
-            raise WrongState(f"the run {name} is being rolled back; resume it afterwards") from None
-        still = [n for n in freezes if n not in lifted] if run == EVERYTHING else above
-        return {"resumed": lifted, "still_frozen": still}
+
+async def label(ctx: Context, run: str, labels: dict[str, str]) -> None:
+    event = _event(ctx, "labelled", run)
+    event.labels = Redactor(ctx.policy).fields(labels)
+    merged = labels_in(await ctx.store.read([keys.labels(run)])) | labels
+    await ctx.store.commit(
+        [Put(keys.labels(run), codec.encode(merged), ctx.keep), events.of_operator(event)]
+    )
+
+
+async def freeze(ctx: Context, run: str, who: str, why: str) -> bool:
+    """Also one that has made no call yet. Says whether it has made one."""
+    _event(ctx, "frozen", run)
+    await ctx.store.commit(freezes.freeze(ctx, run, who, why))
+    return run == EVERYTHING or bool(await _last_event(ctx, run))
+
+
+async def resume(ctx: Context, run: str, who: str, why: str) -> tuple[list[str], list[str]]:
+    """Gives the freezes that were lifted, and those that still hold.
+
+    For everything, only that freeze is lifted: a run may have a reason of its own.
+    """
+    event, frozen = _event(ctx, "resumed", run), await _freezes(ctx)
+    lifted = [name for name in frozen if run in lineage(name)]
+    above = [n for n in (EVERYTHING, *lineage(run)[:-1]) if n in frozen and n != run]
+    if not lifted:
+        cause = f"is frozen with {_describe(above[0])}; resume that" if above else "is not frozen"
+        raise WrongState(f"{_describe(run)} {cause}")
+    # Those above count too: their rollback takes in this run.
+    involved = {
+        keys.rollback(n): n for n in (*lifted, *([] if run == EVERYTHING else lineage(run)))
+    }
+    event.by, event.why, event.lifted = who, why, lifted
+    ops: list[Op] = [*(Expect(key, None) for key in involved), events.of_operator(event)]
+    for name in lifted:  # with its old loop history, the same call would freeze it again at once
+        ops += [Delete(keys.frozen(name)), Index(keys.FROZEN, name, None), loops.forget(ctx, name)]
+    try:
+        await ctx.store.commit(ops)
+    except Conflict as conflict:
+        raise WrongState(
+            f"the run {involved[conflict.key]} is being rolled back; resume it afterwards"
+        ) from None
+    return lifted, [n for n in frozen if n not in lifted] if run == EVERYTHING else above
 
 
 def _describe(run: str) -> str:
     return "everything" if run == EVERYTHING else f"the run {run}"
 
 
-def _check(run: str) -> None:
-    try:
-        Caller(run=None if run == EVERYTHING else run).check()
-    except Unreadable as problem:
-        raise UsageError(str(problem)) from None
+async def summary(ctx: Context, run: str, since: float) -> RunSummary:
+    """What became of a run's calls since a moment."""
+    counts, shadowed = Counter[str](), set[str]()
+    async with contextlib.aclosing(events_of(ctx.store, run)) as log:
+        async for event in log:
+            if event.at < since:
+                break
+            counts[_counts_as(event)] += 1
+            shadowed.update([event.call] if _is_shadowed(event) else ())
+    waiting = [record.id async for record in ctx.ledger.queued() if record.run == run]
+    sent = counts["sent"] - counts["unsent"]
+    return RunSummary(
+        counts["read"], sent, counts["replayed"], counts["refused"], len(shadowed), waiting
+    )
+
+
+def _is_shadowed(event: CallEvent) -> bool:
+    """It went through, and would not have without shadow mode."""
+    if event.shadow:
+        return event.shadow.verdict != Verdict.ALLOWED
+    return any(fired.shadow for fired in event.fired) and event.kind in (State.SENDING, "read")
+
+
+def _counts_as(event: CallEvent) -> str:
+    if event.undoes:
+        return ""
+    if event.kind == State.SENDING:
+        return "sent" if event.attempt == 1 else ""
+    if event.kind == "passed":  # unchecked, in shadow mode
+        return "read" if event.method in READ_METHODS else "sent"
+    if event.kind == State.FAILED and event.verdict:
+        return "unsent"
+    if event.kind in (State.REFUSED, State.DENIED):
+        return (
+            ""
+            if event.verdict in (Verdict.HELD, Verdict.UNKNOWN, Verdict.UNVERIFIED)
+            else "refused"
+        )
+    return event.kind
+
+
+async def beliefs_of(ctx: Context, run: str, agent: str) -> list[BeliefView]:
+    """The resources that an agent has read in a run, the most recently verified first."""
+    log = events_of(ctx.store, run, most=_EVENTS_SEARCHED)
+    names = list({name: None async for e in log if e.agent == agent for name in e.beliefs})
+    found: list[beliefs.StoredBelief] = []
+    for start in range(0, len(names), 500):
+        found += (await beliefs.read(ctx, names[start : start + 500])).values()
+    newest = {
+        str(belief.ref): belief for belief in sorted(found, key=lambda belief: belief.seen_at)
+    }
+    return [
+        BeliefView(
+            *b.ref,
+            Redactor(ctx.policy, b.ref[0]).fields(b.value, clip=False),
+            round(ctx.store.now() - b.seen_at, 3),
+            b.call,
+        )
+        for b in sorted(newest.values(), key=lambda belief: -belief.seen_at)
+        if b.ref[0] in ctx.policy.apis
+    ]

@@ -3,26 +3,41 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from checkvalve.core.errors import Unreadable
-from checkvalve.core.masking import MASK, Masker
-from checkvalve.core.spine import Share
+from msgspec import UNSET
+from msgspec.structs import asdict
+
+from checkvalve.core.call import Call
+from checkvalve.core.ids import digest
+from checkvalve.core.lifecycle import State
 from checkvalve.core.values import as_text
-from checkvalve.core.verdicts import Ref, Refusal
-from checkvalve.engine.guards.limits import used
+from checkvalve.core.verdicts import Facts, Ref, Refusal
+from checkvalve.engine import kept as kept_requests
+from checkvalve.engine.admin.views import (
+    CallItem,
+    EarlierCall,
+    FieldChange,
+    PlannedShare,
+    PlannedStep,
+    ResourceNow,
+    Sheet,
+)
+from checkvalve.engine.context import Context
+from checkvalve.engine.guards import limits, state
+from checkvalve.engine.holds import quorum
 from checkvalve.engine.holds.lifecycle import PARTLY_APPROVED
-from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.kept import Kept
+from checkvalve.engine.request.parse import revive
+from checkvalve.engine.stages import Judged
 from checkvalve.engine.state.records import Record
-from checkvalve.engine.turn import Turn
-from checkvalve.eventlog import events
-from checkvalve.eventlog.facts import masked_args
-from checkvalve.policy.expressions import EvaluationError
+from checkvalve.engine.state.runs import events_of
+from checkvalve.eventlog.events import CallEvent
+from checkvalve.masking.masker import MASK
+from checkvalve.policy.expressions import FAILURES
+from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.staleness import changes
 from checkvalve.wire.payload import Payload
-
-View = dict[str, Any]
 
 _RECENT = 6
 _EVENTS_SEARCHED = 5000
@@ -35,151 +50,162 @@ _ROUTINE_HEADER = re.compile(
 )
 
 
-class Sheets:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._context = engine.context
+def revision(record: Record) -> str:
+    """Names what an approval would cover. It changes when the call is held again."""
+    return digest(record.id, record.findings, record.approved, record.behind)[:8]
 
-    def masked_anew(self, call: View) -> View:
-        """`redact` may have grown since the item or event was stored."""
-        if not (api := self._context.policy.apis.get(call.get("api") or "")):
-            return call
-        args, masker = call.get("args"), api.masker
-        return call | {
-            "args": masker.mask(args, clip=False),
-            "reason": masker.scrub(call.get("reason"), args),
-            "url": masker.target(call.get("url") or ""),
-        }
 
-    async def details(self, record: Record) -> View:
-        api = self._context.policy.apis.get(record.api)
-        masker = api.masker if api else Masker()
-        shown = {"now": self._context.store.now(), "recent": await self._recent(record)}
-        if api and (action := api.actions.get(record.action or "")):
-            shown["irreversible"] = action.irreversible
-        if not (found := await self._engine.intake.kept(record)):
-            return shown
-        request, kept = found
-        shown["url"] = request.origin + masker.target(request.target)
-        if MASK in record.url.partition("?")[0]:  # a part of the path is to be redacted
-            shown["url"] = record.url
-        headers = shown["headers"] = masker.headers(request.headers.items())
-        shown["notable_headers"] = [h for h in headers if not _ROUTINE_HEADER.fullmatch(h[0])]
-        shown["body"] = masker.mask(Payload(request, self._context.bounds).display(), clip=False)
-        if not kept["has_body"]:
-            shown["body"] = "(too large to keep)"
-        with contextlib.suppress(Refusal):
-            turn, _ = await self._engine.intake.revive(record)
-            shown["args"] = masked_args(turn, clip=False)
-            shown |= await self._fresh_state(turn, kept["state"])
-            if not record.sent_at and kept["policy"] == turn.policy_hash:
-                sources = [turn.call.inputs, kept["state"]]
-                shown["steps"] = list(self._steps(kept, masker, sources))
-                shown["limits"] = [
-                    await self._share(Share(*share), masker, sources) for share in kept["shares"]
-                ]
-        return shown
+def item_of(ctx: Context, record: Record) -> CallItem:
+    """It is redacted once more, as `redact` may have grown since the record was stored."""
+    redactor = Redactor(ctx.policy, record.api, more=record.args)
+    is_unknown = record.state is State.UNKNOWN or bool(record.unknown_at)
+    return CallItem(
+        id=record.id,
+        kind="unknown" if is_unknown else "hold",
+        state=record.state,
+        api=record.api,
+        action=record.action,
+        operation=record.operation or None,
+        release="retry" if record.on_retry else "send",
+        agent=record.agent,
+        run=record.run,
+        reason=redactor.text(record.reason),
+        args=redactor.fields(record.args, clip=False),
+        method=record.method,
+        url=redactor.url(record.url),
+        created_at=record.created_at,
+        expires_at=None if is_unknown else record.expires_at or None,
+        sent_at=record.sent_at or None,
+        status=record.status or None,
+        verdict=record.verdict or None,
+        evidence=record.evidence or None,
+        revision=revision(record),
+        held_again=record.state is State.HELD and bool(record.approved),
+        reviewers=list(dict.fromkeys(map(tuple, record.reviewers))),
+        approvers=record.approvers,
+        needs=quorum.in_words(quorum.unmet(record)) or None,
+        behind=record.behind or None,
+        reviewer=record.reviewer or None,
+        note=record.note or None,
+    )
 
-    async def _fresh_state(self, turn: Turn, when_held: dict[str, Any]) -> View:
-        policy, masker = self._context.policy, turn.api.masker
-        try:
-            async with asyncio.timeout(_FRESH_STATE_TIMEOUT):
-                await self._engine.refetch.load_state(turn)
-        except (Refusal, EvaluationError, Unreadable, TimeoutError) as error:
-            problem = str(error) or "The upstream did not answer."
-            return {"resources": [], "stale_state": masker.mask(when_held), "state_error": problem}
-        fields_read = turn.action.state_fields_read
-        resources = []
-        for ref, value in turn.facts.fetched.items():
-            resource, masker = policy.resource(ref), policy.apis[ref.api].masker
-            now = resource.watched(value)
-            read = {k: value[k] for k in fields_read if isinstance(value, dict) and k in value}
-            before = turn.facts.when_held.get(ref, now)
-            is_target = self._is_target(turn, ref)
-            deletes = is_target and turn.call.method == "DELETE"
-            resources.append(
-                {
-                    "resource": masker.scrub(str(ref), turn.call.inputs),
-                    "state": masker.mask(value),
-                    "key_fields": masker.mask(read | (now or {})),
-                    "changes": changes(resource, before, now, masker),
-                    "deletes": deletes,
-                    "sets": _sets(turn, value, masker) if is_target and not deletes else [],
-                }
-            )
-        return {"resources": resources}
 
-    def _is_target(self, turn: Turn, ref: Ref) -> bool:
-        """Only a write to a resource's own path is known to set its fields.
+async def sheet_of(ctx: Context, record: Record) -> Sheet:
+    sheet = Sheet(
+        **asdict(item_of(ctx, record)), now=ctx.store.now(), recent=await _recent(ctx, record)
+    )
+    if (api := ctx.policy.apis.get(record.api)) and (
+        action := api.actions.get(record.action or "")
+    ):
+        sheet.irreversible = action.irreversible
+    if not (found := await kept_requests.load(ctx, record.id)):
+        return sheet
+    request, kept = found
+    call = Call(record.id, 0, record.agent, record.api, request, request.method, "", kept.base)
+    redactor = Redactor.of(ctx.policy, call)
+    if MASK not in record.url.partition("?")[0]:  # else the policy that masked it may be gone
+        sheet.url = redactor.url(request.origin + request.target, clip=False)
+    sheet.headers = redactor.headers(request.headers.items())
+    sheet.notable_headers = [h for h in sheet.headers if not _ROUTINE_HEADER.fullmatch(h[0])]
+    body = Payload(request, ctx.bounds).display() if kept.has_body else "(too large to keep)"
+    sheet.body = redactor.fields(body, clip=False, parent="args")
+    with contextlib.suppress(Refusal):
+        matched, _ = await revive(ctx, record)
+        sheet.args = matched.redactor.fields(matched.call.args, clip=False, parent="args")
+        await _add_state(ctx, sheet, matched.judged(), kept)
+        if not record.sent_at and kept.policy == matched.policy.hash:
+            await _add_plan(ctx, sheet, matched.redactor.seeing(kept.state), kept)
+    return sheet
 
-        A refund's `amount` is not its charge's.
-        """
-        call, read = turn.call, self._context.policy.resource(ref).read.fill(ref)
-        is_plain_write = call.effect == "write" and not call.operation and not call.other_readings
-        is_same = ref.api == call.api and read.path.rstrip("/") == call.path.rstrip("/")
-        return is_plain_write and is_same and read.method == "GET"
 
-    def _steps(self, kept: View, masker: Masker, sources: Any) -> Iterator[View]:
-        stood = {(m["workflow"], m["key"]): m["state"] for m in kept["machines"]}
-        for (workflow, key), transition, _ in kept["steps"]:
-            yield {
-                "workflow": workflow,
-                "key": masker.scrub(key, sources),
-                "from": stood[workflow, key],
-                "to": self._context.policy.workflows[workflow].transitions[transition].target,
-            }
-
-    async def _share(self, share: Share, masker: Masker, sources: Any) -> View:
-        limit = self._context.policy.limits[share.limit]
-        return {
-            "limit": limit.name,
-            "per": masker.scrub(share.per, sources),
-            "max": limit.max,
-            "window": limit.window,
-            "used": await used(self._context.store, share.counter, limit.window),
-            "adds": share.amount,
-        }
-
-    async def _recent(self, record: Record) -> list[View]:
-        """The run's last calls before this one, oldest first, each as its latest event has it."""
-        calls: dict[str, View] = {}
-        async with contextlib.aclosing(events.of_run(self._context.store, record.run)) as log:
-            searched = 0
-            async for event in log:
-                if (searched := searched + 1) > _EVENTS_SEARCHED:
-                    break
-                if event.get("call") in (None, record.id) or event["at"] > record.created_at:
-                    continue
-                if event["kind"] == PARTLY_APPROVED:
-                    continue
-                if event["call"] not in calls and len(calls) == _RECENT:
-                    break
-                entry = calls.setdefault(event["call"], event)
-                entry["args"] = entry.get("args") or event.get("facts", {}).get("args")
-        shown = (
-            "at",
-            "call",
-            "kind",
-            "action",
-            "operation",
-            "method",
-            "url",
-            "verdict",
-            "status",
-            "args",
+async def _add_state(ctx: Context, sheet: Sheet, judged: Judged, kept: Kept) -> None:
+    sheet.resources = []
+    try:
+        async with asyncio.timeout(_FRESH_STATE_TIMEOUT):
+            await state.load(ctx, judged, judged.facts)
+    except (Refusal, TimeoutError, *FAILURES) as error:
+        then = Facts(
+            0,
+            kept.state,
+            fetched=dict.fromkeys(r for r in kept.when_held if r.api in ctx.policy.apis),
         )
-        return [
-            {name: e.get(name) for name in shown}
-            for e in map(self.masked_anew, reversed(calls.values()))
-        ]
+        redactor = Redactor.of(ctx.policy, judged.call, then)
+        sheet.stale_state = redactor.fields(kept.state)
+        sheet.state_error = redactor.error(error) or "The upstream did not answer."
+        return
+    for ref, value in judged.facts.fetched.items():
+        resource, redactor = ctx.policy.resource(ref), judged.redactor
+        now = resource.watched(value)
+        read = {
+            k: value[k]
+            for k in judged.action.state_fields_read
+            if isinstance(value, dict) and k in value
+        }
+        since_held = changes(
+            resource, kept.when_held.get(ref, now), now, ctx.policy.apis[ref.api].masker
+        )
+        is_target = _is_target(judged, ref)
+        deletes = is_target and judged.call.method == "DELETE"
+        shown = redactor.text(str(ref)), redactor.fields(value), redactor.fields(read | (now or {}))
+        sets = _sets(judged, value) if is_target and not deletes else []
+        sheet.resources.append(ResourceNow(*shown, since_held, deletes, sets))
 
 
-def _sets(turn: Turn, state: Any, masker: Masker) -> list[View]:
+def _is_target(judged: Judged, ref: Ref) -> bool:
+    """Only a write to a resource's own path is known to set its fields.
+
+    A refund's `amount` is not its charge's.
+    """
+    call, read = judged.call, judged.policy.resource(ref).read.fill(ref)
+    is_plain_write = judged.is_write and not call.operation and not call.other_readings
+    is_same = ref.api == call.api and read.path.rstrip("/") == call.path.rstrip("/")
+    return is_plain_write and is_same and read.method == "GET"
+
+
+def _sets(judged: Judged, resource: Any) -> list[FieldChange]:
     """Each field of the call that the resource lacks, or has with another value."""
-    fields = state if isinstance(state, dict) else {}
-    old, new = masker.mask(fields, clip=False), masker.mask(turn.call.args, clip=False)
+    fields, args = resource if isinstance(resource, dict) else {}, judged.call.args
+    old, new = (judged.redactor.fields(data, clip=False, parent="args") for data in (fields, args))
     return [
-        {"field": name, "to": new[name], **({"from": old[name]} if name in old else {})}
-        for name, value in turn.call.args.items()
+        FieldChange(name, new[name], old.get(name, UNSET))
+        for name, value in args.items()
         if name not in fields or as_text(fields[name]) != as_text(value)
     ]
+
+
+async def _add_plan(ctx: Context, sheet: Sheet, redactor: Redactor, kept: Kept) -> None:
+    stood = {(machine.workflow, machine.key): machine for machine in kept.machines}
+    sheet.steps, sheet.limits = [], []
+    for name, transition, _ in kept.steps:
+        machine, target = stood[name], ctx.policy.workflows[name[0]].transitions[transition].target
+        sheet.steps.append(PlannedStep(name[0], redactor.key_of(machine), machine.state, target))
+    for counter, title, per, adds, _ in kept.shares:
+        limit = ctx.policy.limits[title]
+        used = await limits.used(ctx.store, counter, limit.window)
+        sheet.limits.append(
+            PlannedShare(title, redactor.text(per), limit.max, limit.window, used, adds)
+        )
+
+
+async def _recent(ctx: Context, record: Record) -> list[EarlierCall]:
+    """The run's last calls before this one, oldest first, each as its latest event has it."""
+    calls: dict[str, EarlierCall] = {}
+    async with contextlib.aclosing(events_of(ctx.store, record.run, most=_EVENTS_SEARCHED)) as log:
+        async for event in log:
+            if (
+                event.call == record.id
+                or event.at > record.created_at
+                or event.kind == PARTLY_APPROVED
+            ):
+                continue
+            if event.call not in calls and len(calls) == _RECENT:
+                break
+            redactor = Redactor(ctx.policy, event.api)
+            entry = calls.setdefault(event.call, _earlier(event, redactor))
+            entry.args = entry.args or redactor.fields(event.args, clip=False) or None
+    return list(reversed(calls.values()))
+
+
+def _earlier(e: CallEvent, redactor: Redactor) -> EarlierCall:
+    what = e.action, e.operation, e.method, redactor.url(e.url)
+    return EarlierCall(e.at, e.call, e.kind, *what, e.verdict, e.status, None)

@@ -4,17 +4,18 @@ Nothing is cached: a replica that has lost the store cannot know what another ha
 """
 
 import hmac
-import json
 import re
 import secrets
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
+from msgspec.structs import asdict, replace
+
+from checkvalve.core import codec
 from checkvalve.core.call import NAME_RULE, Caller
 from checkvalve.core.errors import CheckvalveError, StoreError, Unreadable, UsageError
 from checkvalve.core.ids import new_id
-from checkvalve.core.values import compact
 from checkvalve.eventlog import events
+from checkvalve.eventlog.events import Grant, OperatorEvent
 from checkvalve.store.base import FORMAT, Conflict, Delete, Entry, Expect, Index, Op, Put, Store
 from checkvalve.store.vault import Vault
 
@@ -36,19 +37,9 @@ class NoSuchToken(CheckvalveError):
         super().__init__("no token has that id; see `checkvalve token list`")
 
 
-@dataclass(frozen=True, slots=True)
-class Grant:
-    """Whose a token is."""
-
-    id: str
-    kind: Kind
-    name: str
-    created_at: float
-    expires_at: float | None
-    hash: str = ""
-
-    def shown(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "hash"}
+class _StoredGrant(Grant):
+    hash: str
+    format: int
 
 
 class Tokens:
@@ -64,9 +55,9 @@ class Tokens:
         now = self._store.now()
         grant = Grant(new_id("t"), kind, name, now, None if lifetime is None else now + lifetime)
         token = f"cv{grant.id}_{secrets.token_hex(24)}"
-        grant = replace(grant, hash=self._hash(grant, token))
+        stored = _StoredGrant(**asdict(grant), hash=self._hash(grant, token), format=FORMAT)
         event = self._event("token_created", grant)
-        await self._store.commit([self._put(grant), Index(_INDEX, grant.id, now), event])
+        await self._store.commit([self._put(stored), Index(_INDEX, grant.id, now), event])
         return grant, token
 
     async def verify(self, token: str) -> Grant | None:
@@ -87,7 +78,7 @@ class Tokens:
         entries = await self._store.read([_key(token_id) for token_id in ids])
         if gone := [name for name, entry in zip(ids, entries, strict=True) if entry is None]:
             await self._store.commit([Index(_INDEX, token_id, None) for token_id in gone])
-        return list(filter(self._is_live, (_decode(entry) for entry in entries if entry)))
+        return list(filter(self._is_live, (_shown(_decode(entry)) for entry in entries if entry)))
 
     async def renew(self, token_id: str, lifetime: float) -> Grant:
         while True:
@@ -98,16 +89,18 @@ class Tokens:
                 await self._store.commit([Expect(_key(token_id), entry.version), *ops])
             except Conflict:
                 continue
-            return grant
+            return _shown(grant)
 
     async def revoke(self, token_id: str) -> Grant:
         grant = _decode(await self._entry(token_id))
         event = self._event("token_revoked", grant)
         await self._store.commit([Delete(_key(token_id)), Index(_INDEX, token_id, None), event])
-        return grant
+        return _shown(grant)
 
     def _event(self, kind: str, grant: Grant) -> Op:
-        return events.other(kind, events.TOKENS, self._store.now(), {"grant": grant.shown()})
+        return events.of_operator(
+            OperatorEvent(kind=kind, at=self._store.now(), grant=_shown(grant)), events.TOKENS
+        )
 
     async def _entry(self, token_id: str) -> Entry:
         (entry,) = await self._store.read([_key(token_id)])
@@ -122,13 +115,18 @@ class Tokens:
     def _is_live(self, grant: Grant) -> bool:
         return grant.expires_at is None or self._store.now() < grant.expires_at
 
-    def _put(self, grant: Grant) -> Put:
+    def _put(self, grant: _StoredGrant) -> Put:
         ttl = grant.expires_at and grant.expires_at - self._store.now() + _RENEWABLE_FOR
-        return Put(_key(grant.id), compact({"format": FORMAT, **asdict(grant)}).encode(), ttl)
+        return Put(_key(grant.id), codec.encode(grant), ttl)
 
 
-def _decode(entry: Entry) -> Grant:
-    fields = json.loads(entry.value)
-    if fields.pop("format") != FORMAT:
+def _decode(entry: Entry) -> _StoredGrant:
+    grant = codec.decode(entry.value, _StoredGrant)
+    if grant.format != FORMAT:
         raise StoreError("a token was written by a newer version of Checkvalve")
-    return Grant(**fields)
+    return grant
+
+
+def _shown(grant: Grant) -> Grant:
+    """Without its hash."""
+    return Grant(grant.id, grant.kind, grant.name, grant.created_at, grant.expires_at)

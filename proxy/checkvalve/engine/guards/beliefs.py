@@ -1,232 +1,206 @@
-"""What each run last saw of each resource."""
+"""What each run last saw of each resource. A write is stale if that has changed since.
+
+The agent's own reads make beliefs, and its own writes move them.
+"""
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from checkvalve.core.errors import StoreError, Unreadable
+from msgspec import Struct
+from msgspec.structs import replace
+
+from checkvalve.core.errors import StoreError
 from checkvalve.core.http import Reply
 from checkvalve.core.ids import digest
+from checkvalve.core.lifecycle import State
 from checkvalve.core.values import compact
-from checkvalve.core.verdicts import Belief, Ref, Refusal
+from checkvalve.core.verdicts import Belief, Facts, Ref, Refusal
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards.state import Refetch, interpret
+from checkvalve.engine.guards import state
+from checkvalve.engine.stages import Committed, Guard, Matched, ResourceView, Result
 from checkvalve.engine.state import keys
-from checkvalve.engine.state.records import Record
-from checkvalve.engine.turn import Sighting, Turn
-from checkvalve.eventlog import events
-from checkvalve.policy.expressions import EvaluationError
+from checkvalve.engine.state.transaction import Transaction
+from checkvalve.engine.upstream.own_requests import Access
+from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.functions import as_ref
-from checkvalve.store.base import Op, Put
+from checkvalve.policy.staleness import Watched
+from checkvalve.store.base import Op
 
 log = logging.getLogger(__name__)
 
-# By store key: `ref`, `watched`, `value`, `read_at` (by the agent), `seen_at` and `call`.
-Sealable = dict[str, dict[str, Any]]
-
 _LARGEST_VALUE = 64 * 1024  # of a larger resource, only the watched fields are kept
 _MOST_UNSAVED = 10_000
-_EVENTS_SEARCHED = 20_000
 
 
-class Beliefs:
-    def __init__(self, context: Context, refetch: Refetch) -> None:
-        self._context = context
-        self._refetch = refetch
-        self._unsaved: Sealable = {}  # from reads that passed while the store was down
+class StoredBelief(Struct):
+    ref: tuple[str, str, list[str]]
+    watched: Watched
+    value: Any
+    read_at: float  # by the agent
+    seen_at: float  # by anyone: the agent, or Checkvalve after the run's own write
+    call: str
 
-    def _keys(self, turn: Turn, ref: Ref) -> list[str]:
-        """The key by which this call knows a belief; then the one by which other APIs' calls do.
 
-        Their identity says nothing about the credential that the resource was read with.
-        """
-        call = turn.call
-        accounts = [[call.identity, turn.base.site], None]
-        if ref.api != call.api:
-            del accounts[0]
-        elif len(self._context.policy.apis) == 1:
-            del accounts[1]
-        return [
-            keys.belief(digest(call.run, call.agent, account, ref.api, ref.resource, ref.params))
-            for account in accounts
-        ]
+Beliefs = dict[str, StoredBelief]  # by store key
 
-    async def _read(self, names: list[str]) -> Sealable:
-        entries = await self._context.store.read(names)
-        found = {
-            name: self._context.vault.open(name, entry.value)[0]
-            for name, entry in zip(names, entries, strict=True)
-            if entry
-        }
-        for name in self._unsaved.keys() & names:
-            if name not in found or found[name]["seen_at"] < self._unsaved[name]["seen_at"]:
-                found[name] = self._unsaved[name]
-        return found
 
-    async def load(self, turn: Turn) -> None:
-        by_key = {self._keys(turn, ref)[0]: ref for ref in turn.facts.fetched}
-        found = await self._read(list(by_key)) if by_key else {}
-        turn.facts.beliefs = {
-            by_key[name]: Belief(kept["watched"], kept["read_at"], kept["call"])
-            for name, kept in found.items()
-        }
+class _Unsaved(Beliefs):
+    """From reads that passed while the store was down."""
 
-    def puts(self, beliefs: Sealable) -> list[Op]:
-        ttl = self._context.keep
-        return [Put(k, self._context.vault.seal(k, belief), ttl) for k, belief in beliefs.items()]
 
-    def _belief(self, turn: Turn, ref: Ref, value: Any, seen_at: float) -> dict[str, Any]:
-        watched = self._context.policy.resource(ref).watched(value)
-        return {
-            "ref": [ref.api, ref.resource, list(ref.params)],
-            "watched": watched,
-            "value": value if len(compact(value)) <= _LARGEST_VALUE else watched,
-            "read_at": seen_at,
-            "seen_at": seen_at,
-            "call": turn.call.id,
-        }
+def _keys(matched: Matched, ref: Ref) -> list[str]:
+    """The key by which this call knows a belief; then the one by which other APIs' calls do.
 
-    async def from_read(self, turn: Turn, reply: Reply) -> Sealable:
-        """The beliefs that the agent's own read gives it."""
-        now = self._context.store.now()
-        if reply.status == 304:
-            return await self._renewed(turn, now)
-        found: Sealable = {}
-        partial: list[str] = []
-        for sighting in turn.sightings:
-            selects = sighting.operation and sighting.operation.protocol == "graphql"
-            try:
-                for ref, value in self._shown(turn, sighting, reply):
-                    belief = self._belief(turn, ref, value, now)
-                    found |= dict.fromkeys(self._keys(turn, ref), belief)
-                    watch = self._context.policy.resource(ref).watch
-                    if (
-                        (selects or sighting.listing)
-                        and value
-                        and len(belief["watched"]) < len(watch)
-                    ):
-                        partial += self._keys(turn, ref)
-            except (EvaluationError, Unreadable) as error:
-                log.warning("call %s gave no belief: %s", turn.call.id, error)
-        # What a narrower read leaves out, the agent still believes.
+    The second has no account, as those calls do not carry this API's credential.
+    """
+    call = matched.call
+    accounts = [[call.identity, matched.base.site], None]
+    if ref.api != call.api:
+        del accounts[0]
+    elif len(matched.policy.apis) == 1:
+        del accounts[1]
+    named = ref.api, ref.resource, ref.params
+    return [keys.belief(digest(call.run, call.agent, account, *named)) for account in accounts]
+
+
+async def read(ctx: Context, names: Sequence[str]) -> Beliefs:
+    entries = zip(names, await ctx.store.read(names) if names else [], strict=True)
+    found = {name: ctx.vault.load(name, entry, StoredBelief) for name, entry in entries if entry}
+    unsaved = ctx.local(_Unsaved)
+    for name in unsaved.keys() & names:
+        if name not in found or found[name].seen_at < unsaved[name].seen_at:
+            found[name] = unsaved[name]
+    return found
+
+
+async def load(ctx: Context, matched: Matched, facts: Facts) -> None:
+    refs = {_keys(matched, ref)[0]: ref for ref in facts.fetched}
+    found = await read(ctx, list(refs))
+    facts.beliefs = {refs[name]: Belief(b.watched, b.read_at, b.call) for name, b in found.items()}
+
+
+def puts(ctx: Context, beliefs: Beliefs) -> list[Op]:
+    return [ctx.vault.put(key, belief, ctx.keep) for key, belief in beliefs.items()]
+
+
+async def save(ctx: Context, beliefs: Beliefs, ops: list[Op]) -> None:
+    try:
+        await ctx.store.commit([*puts(ctx, beliefs), *ops])
+    except StoreError:
+        if len(unsaved := ctx.local(_Unsaved)) < _MOST_UNSAVED:
+            unsaved.update(beliefs)
+
+
+async def save_unsaved(ctx: Context) -> None:
+    if unsaved := ctx.local(_Unsaved):
+        newest = await read(ctx, list(unsaved)[:500])
+        await ctx.store.commit(puts(ctx, newest))
+        for name, saved in newest.items():
+            if unsaved[name].seen_at <= saved.seen_at:
+                del unsaved[name]
+
+
+def _belief(sent: Matched, ref: Ref, value: Any, now: float) -> StoredBelief:
+    watched = sent.policy.resource(ref).watched(value)
+    kept = value if len(compact(value)) <= _LARGEST_VALUE else watched
+    return StoredBelief(
+        (ref.api, ref.resource, list(ref.params)), watched, kept, now, now, sent.call.id
+    )
+
+
+async def _from_read(ctx: Context, sent: Matched, reply: Reply) -> Beliefs:
+    now, found, partial = ctx.store.now(), Beliefs(), list[str]()
+    if reply.status == 304:
+        refs = [Ref(sent.api.name, v.resource.name, v.params) for v in sent.views if not v.listing]
         with contextlib.suppress(StoreError):
-            for name, old in (await self._read(partial) if partial else {}).items():
-                new = found[name] = dict(found[name])
-                if old["watched"] is not None:
-                    new["read_at"] = new["read_at"] if new["watched"] else old["read_at"]
-                    new["watched"] = old["watched"] | new["watched"]
-        return found
-
-    def _shown(self, turn: Turn, sighting: Sighting, reply: Reply) -> Iterator[tuple[Ref, Any]]:
-        listing = sighting.listing
-        answer = turn.message.answer(reply, self._context.bounds, sighting.operation)
-        if listing is None:
-            exists, value = interpret(sighting.resource, answer)
-            if exists is not None:
-                yield Ref(turn.api.name, sighting.resource.name, sighting.params), value
-        elif answer.is_data:
-            inputs = turn.payload.inputs({*listing.items.reads, *listing.ref.reads} - {"args"})
-            args = sighting.operation and sighting.operation.args
-            scope = {**turn.call.scope(), **inputs, **answer.scope(), "path": sighting.path}
-            scope["args"] = args or turn.call.args
-            items = listing.items.value(scope)
-            if not isinstance(items, list):
-                raise listing.items.failure("it is no list")
-            for item in items:
-                if ref := as_ref(listing.ref.value({**scope, "item": item})):
-                    yield ref, item
-
-    async def _renewed(self, turn: Turn, now: float) -> Sealable:
-        refs = [
-            Ref(turn.api.name, s.resource.name, s.params) for s in turn.sightings if not s.listing
-        ]
-        names = [name for ref in refs for name in self._keys(turn, ref)]
+            found = await read(ctx, [name for ref in refs for name in _keys(sent, ref)])
+        return {name: replace(old, read_at=now, seen_at=now) for name, old in found.items()}
+    for view in sent.views:
+        may_be_partial = view.listing or (view.operation and view.operation.protocol == "graphql")
         try:
-            found = await self._read(names)
-        except StoreError:
-            return {}
-        return {k: {**belief, "read_at": now, "seen_at": now} for k, belief in found.items()}
+            for ref, value in _shown(ctx, sent, view, reply):
+                belief, watch = _belief(sent, ref, value, now), sent.policy.resource(ref).watch
+                found |= dict.fromkeys(_keys(sent, ref), belief)
+                if may_be_partial and value and len(belief.watched or ()) < len(watch):
+                    partial += _keys(sent, ref)
+        except FAILURES as error:
+            log.warning("call %s gave no belief: %s", sent.call.id, sent.redactor.error(error))
+    # What a narrower read leaves out, the agent still believes.
+    with contextlib.suppress(StoreError):
+        for name, old in (await read(ctx, partial)).items():
+            if old.watched is not None:
+                new = found[name].watched or {}
+                read_at = now if new else old.read_at
+                found[name] = replace(found[name], read_at=read_at, watched=old.watched | new)
+    return found
 
-    async def save(self, beliefs: Sealable, ops: list[Op]) -> None:
-        try:
-            await self._context.store.commit([*self.puts(beliefs), *ops])
-        except StoreError:
-            if len(self._unsaved) < _MOST_UNSAVED:
-                self._unsaved.update(beliefs)
 
-    async def save_unsaved(self) -> None:
-        if names := list(self._unsaved)[:500]:
-            newest = await self._read(names)
-            await self._context.store.commit(self.puts(newest))
-            for name in names:
-                if self._unsaved[name]["seen_at"] <= newest[name]["seen_at"]:
-                    del self._unsaved[name]
+def _shown(
+    ctx: Context, sent: Matched, view: ResourceView, reply: Reply
+) -> Iterator[tuple[Ref, Any]]:
+    listing, answer = view.listing, sent.message.answer(reply, ctx.bounds, view.operation)
+    if listing is None:
+        exists, value = state.interpret(view.resource, answer)
+        if exists is not None:
+            yield Ref(sent.api.name, view.resource.name, view.params), value
+    elif answer.is_data:
+        inputs = sent.payload.inputs({*listing.items.reads, *listing.ref.reads} - {"args"})
+        scope = {**sent.call.scope(), **inputs, **answer.scope(), "path": view.path}
+        scope["args"] = (view.operation and view.operation.args) or sent.call.args
+        if not isinstance(items := listing.items.value(scope), list):
+            raise listing.items.failure("it is no list")
+        for item in items:
+            if ref := as_ref(listing.ref.value({**scope, "item": item})):
+                yield ref, item
 
-    async def after_write(
-        self, turn: Turn, values: dict[Ref, Any] | None, reply: Reply | None
-    ) -> Sealable:
-        """The run's beliefs, moved by its own write. If the read fails they stay, and go stale."""
-        if not turn.facts.beliefs:
-            return {}
-        now = self._context.store.now()
-        try:
-            if values is None or turn.facts.beliefs.keys() - values.keys():
-                values = await self._refetch.fetch_all(turn, list(turn.facts.beliefs))
-        except (Refusal, EvaluationError):
-            return {}
-        moved: Sealable = {}
-        for ref, old in turn.facts.beliefs.items():
-            value = self._refetch.as_left(turn, ref, values[ref], reply)
-            belief = {**self._belief(turn, ref, value, now), "read_at": old.read_at}
-            if old.watched is not None and belief["watched"] is not None:
-                belief["watched"] = {k: v for k, v in belief["watched"].items() if k in old.watched}
-            moved |= dict.fromkeys(self._keys(turn, ref), belief)
-        return moved
 
-    def defer(self, record: Record, moved: Sealable) -> Put:
-        key = keys.moves(record.id)
-        return Put(key, self._context.vault.seal(key, moved))
+async def _after_write(ctx: Context, sent: Committed, result: Result) -> Beliefs:
+    """If the resources cannot be read again, the beliefs stay, and the next write is stale."""
+    now, moved = ctx.store.now(), Beliefs()
+    try:
+        await state.fetch(ctx, Access.of(sent), sent.facts.beliefs, result.after)
+    except (Refusal, *FAILURES):
+        return {}
+    reply = result.reply if result.state is State.APPLIED else None
+    for ref, old in sent.facts.beliefs.items():
+        belief = _belief(sent, ref, state.as_left(ctx, sent, ref, result.after, reply), now)
+        belief.read_at = old.read_at
+        if old.watched is not None and belief.watched is not None:
+            belief.watched = {k: v for k, v in belief.watched.items() if k in old.watched}
+        moved |= dict.fromkeys(_keys(sent, ref), belief)
+    return moved
 
-    async def deferred(self, record: Record) -> list[Op]:
-        """The moves of a call that was unknown, except where the run has looked again since."""
-        key = keys.moves(record.id)
-        (entry,) = await self._context.store.read([key])
-        moved: Sealable = self._context.vault.open(key, entry.value)[0] if entry else {}
-        current = await self._read(list(moved))
-        return self.puts(
-            {
-                k: moved[k]
-                for k, belief in current.items()
-                if belief["seen_at"] < moved[k]["seen_at"]
-            }
-        )
 
-    async def of_run(self, run: str, agent: str) -> list[dict[str, Any]]:
-        """The resources that an agent has read in a run, the most recently verified first."""
-        names: dict[str, None] = {}
-        searched = 0
-        async for event in events.of_run(self._context.store, run):
-            if event["agent"] == agent:
-                names.update(dict.fromkeys(event.get("beliefs", ())))
-            if (searched := searched + 1) >= _EVENTS_SEARCHED:
-                break
-        found: Sealable = {}
-        ordered = list(names)
-        for start in range(0, len(ordered), 500):
-            found |= await self._read(ordered[start : start + 500])
-        oldest_first = sorted(found.values(), key=lambda belief: belief["seen_at"])
-        newest = {compact(belief["ref"]): belief for belief in oldest_first}
-        now = self._context.store.now()
-        return [
-            {
-                "api": api.name,
-                "resource": belief["ref"][1],
-                "params": belief["ref"][2],
-                "state": api.masker.mask(belief["value"], clip=False),
-                "age": round(now - belief["seen_at"], 3),
-                "call": belief["call"],
-            }
-            for belief in sorted(newest.values(), key=lambda belief: -belief["seen_at"])
-            if (api := self._context.policy.apis.get(belief["ref"][0]))
-        ]
+async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
+    if result.withheld:  # a reply that the agent never gets must not count as seen
+        return
+    if sent.views and result.reply and result.awaited:
+        result.seen = await _from_read(ctx, sent, result.reply)
+    elif sent.facts.beliefs and result.state is not State.FAILED:
+        result.moved = await _after_write(ctx, sent, result)
+
+
+def defer(ctx: Context, tx: Transaction, moved: Beliefs) -> None:
+    """An unknown write moves beliefs only once it proves applied."""
+    if moved:
+        tx.keep_while_open(ctx.vault.put(keys.moves(tx.record.id), moved))
+
+
+async def _applied(ctx: Context, tx: Transaction, result: Result) -> None:
+    moved, key = result.moved, keys.moves(tx.record.id)
+    if not moved and not result.withheld and key in tx.record.sealed:
+        deferred = await ctx.unseal(key, Beliefs) or {}
+        current = await read(ctx, list(deferred))
+        # Not where the run has looked again since.
+        moved = {k: deferred[k] for k, now in current.items() if now.seen_at < deferred[k].seen_at}
+    tx.add(*puts(ctx, moved))
+
+
+GUARD = Guard(
+    lambda policy, api, action, effect: action.state if effect == "write" else api.resources,
+    settle=_settle,
+    applied=_applied,
+    outlasts_shadow=True,
+)

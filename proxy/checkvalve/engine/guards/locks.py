@@ -1,54 +1,125 @@
-"""Writes that name the same resource take turns.
+"""Writes that name the same resource go one at a time, in the order of their arrival.
 
-Nobody waits while holding a lock, so there is no deadlock: a call that meets a taken lock gives
-up all of its own, waits, and then asks for every lock that it has learnt of in one commit.
+A lock is a key that names its holder. A call that cannot have one joins that resource's queue: an
+index by time of arrival. It then watches only the call just before it, so a long queue costs no
+more for each write than a short one. It leaves the queue when it is sent.
+
+There is no deadlock. A waiting call gives up the locks that it has, and all queues have the same
+order. A call that is held behind an unknown one keeps its place.
 """
 
+import contextlib
+import math
 from collections.abc import Iterable
 
 from checkvalve.core.lifecycle import LOCKING, State
+from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.context import Context
 from checkvalve.engine.state import keys
+from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import Record
-from checkvalve.engine.turn import Turn
-from checkvalve.store.base import unchanged
+from checkvalve.store.base import Conflict, Expect, Index, unchanged
 
 _LONGEST_WAIT = 60.0
+# After this long a waiter looks again. It then passes a call that only waits for its agent's retry,
+# or for an outage to end.
+_PATIENCE = 5.0
 
 
-class Busy(Exception):
-    def __init__(self, holder: Record) -> None:
-        self.holder = holder
+class StartOver(Exception):
+    """The call has its locks now, but was without them meanwhile, so its facts are old."""
 
 
-class Locks:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class Behind(Exception):
+    """The outcome of an earlier write to the resource is unknown, and so is its state."""
 
-    async def take(self, turn: Turn, wanted: Iterable[str]) -> None:
-        """Raises Busy, or Conflict if another call was quicker."""
-        store, ledger, record = self._context.store, self._context.ledger, turn.record
-        turn.wanted_locks = list(dict.fromkeys([*turn.wanted_locks, *wanted]))
-        missing = [name for name in turn.wanted_locks if name not in record.locks]
-        if not missing:
-            return
-        if record.state is State.UNKNOWN:
-            raise Refusal(Verdict.BLOCKED, "It would now write to other resources than at first.")
-        names = [keys.lock(name) for name in missing]
-        entries = await store.read(names)
-        holders = await ledger.get_many([entry.value.decode() for entry in entries if entry])
-        if live := [holder for holder in holders if holder and holder.state in LOCKING]:
-            raise Busy(max(live, key=lambda holder: holder.state is State.UNKNOWN))
-        ops = [*unchanged(names, entries), *turn.unsaved()]
-        turn.saved(await ledger.update(record, ops, locks=record.locks + missing))
+    def __init__(self, unknown: Record) -> None:
+        self.unknown = unknown
 
-    async def wait_for(self, turn: Turn, holder: Record) -> None:
-        ledger = self._context.ledger
-        if turn.record.locks:
-            turn.saved(await ledger.update(turn.record, locks=[]))
-        left = turn.call.time + _LONGEST_WAIT - self._context.store.now()
-        if left <= 0 or self._context.background.draining:
-            reason = f"Call {holder.id} is still writing to the same resource."
-            raise Refusal(Verdict.UNAVAILABLE, reason)
-        await self._context.store.wait(keys.call(holder.id), holder.version, min(left, 5))
+
+def check_order(record: Record) -> None:
+    if record.verdict == Verdict.STALE:
+        reason = "A later write to the same thing went first, while this one could not be sent."
+        raise Refusal(Verdict.STALE, Redacted(reason))
+
+
+async def take(ctx: Context, claim: Claim, names: Iterable[str]) -> None:
+    """Returns once the call has these locks too. Raises Behind, StartOver, Refusal or Conflict."""
+    claim.locks_wanted = list(dict.fromkeys([*claim.locks_wanted, *names]))
+    if claim.is_resend and set(claim.locks_wanted) - set(claim.record.locks):
+        raise Refusal(Verdict.BLOCKED, "It would now write to other resources than at first.")
+    deadline, gave_up_locks = ctx.store.now() + _LONGEST_WAIT, False
+    while ahead := await _take_or_find_ahead(ctx, claim):
+        if claim.record.locks or set(claim.locks_wanted) - set(claim.record.resources):
+            gave_up_locks |= bool(claim.record.locks)
+            tx = claim.begin()
+            tx.record.locks, tx.record.resources = [], places(claim)
+            await claim.save(tx)
+        left = deadline - ctx.store.now()
+        if left <= 0 or ctx.background.draining:
+            reason = f"Call {ahead.id} is still writing to the same resource."
+            raise Refusal(Verdict.UNAVAILABLE, Redacted(reason))
+        await _wait_for(ctx, ahead, min(left, _PATIENCE))
+    if gave_up_locks:
+        raise StartOver
+
+
+def places(claim: Claim) -> list[str]:
+    """The queues that a waiting call belongs in."""
+    return list(dict.fromkeys([*claim.record.resources, *claim.locks_wanted]))
+
+
+async def _take_or_find_ahead(ctx: Context, claim: Claim) -> Record | None:
+    while missing := [name for name in claim.locks_wanted if name not in claim.record.locks]:
+        names = list(map(keys.lock, missing))
+        entries = await ctx.store.read([*names, *map(keys.had_waiters, missing)])
+        locks, had_waiters = entries[: len(names)], entries[len(names) :]
+        found = (
+            await ctx.ledger.get_many([e.value.decode() for e in locks if e]) if any(locks) else []
+        )
+        holders = [holder for holder in found if holder and holder.state in LOCKING]
+        for holder in holders:
+            if holder.state is State.UNKNOWN:
+                raise Behind(holder)
+        for name, has_queue in zip(missing, had_waiters, strict=True):
+            if has_queue and (waiter := await _waiter_before(ctx, claim.record, name)):
+                return waiter
+        if holders:
+            return holders[0]
+        tx = claim.begin()
+        tx.add(*unchanged(names, locks))
+        tx.record.locks = [*claim.record.locks, *missing]
+        try:
+            await claim.save(tx)
+        except Conflict as conflict:
+            if conflict.key not in names:
+                raise
+    return None
+
+
+async def _waiter_before(ctx: Context, record: Record, name: str) -> Record | None:
+    queue, earlier = keys.waiters(name), math.nextafter(record.created_at, 0)
+    while found := await ctx.store.members(queue, up_to=earlier, limit=1, highest_first=True):
+        waiter = await ctx.ledger.get(call_id := found[0][0])
+        if waiter and name in waiter.waits_for:
+            unknown = await ctx.ledger.get(waiter.behind) if waiter.state is State.HELD else None
+            if unknown and unknown.state is State.UNKNOWN:
+                raise Behind(unknown)
+            return waiter
+        # It has just left, or a released version, which knows no queues, has moved it on.
+        with contextlib.suppress(Conflict):
+            as_read = Expect(keys.call(call_id), waiter.version if waiter else None)
+            await ctx.store.commit([as_read, Index(queue, call_id, None)])
+    return None
+
+
+async def _wait_for(ctx: Context, ahead: Record, timeout: float) -> None:
+    began = ctx.store.now()
+    await ctx.store.wait(keys.call(ahead.id), ahead.version, timeout)
+    is_stalled = ahead.state is State.APPROVED and (ahead.on_retry or ahead.outages)
+    if is_stalled and ctx.store.now() - began >= _PATIENCE - 0.1:
+        tx = ctx.ledger.begin(ahead)
+        tx.record.resources, tx.record.verdict = [], Verdict.STALE  # see `check_order`
+        with contextlib.suppress(Conflict):
+            await ctx.ledger.commit(tx)

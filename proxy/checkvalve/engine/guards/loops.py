@@ -4,23 +4,32 @@ For each cycle length, the history counts how many calls in a row have equalled 
 back. So a call costs the same however long the run is.
 """
 
-import json
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import contextlib
+import zlib
+from typing import NamedTuple
 
-from checkvalve.core.values import compact
+from msgspec import Struct
+
+from checkvalve.core import codec
+from checkvalve.core.errors import Unreadable
+from checkvalve.core.http import Reply
+from checkvalve.core.ids import digest
+from checkvalve.core.lifecycle import State
+from checkvalve.core.values import Redacted
+from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.context import Context
+from checkvalve.engine.guards.freezes import MustFreeze
+from checkvalve.engine.stages import Committed, Guard, Matched, Result
 from checkvalve.engine.state import keys
-from checkvalve.engine.turn import Turn
-from checkvalve.policy.model import Loops as Rule
+from checkvalve.policy.model import Loops
 from checkvalve.store.base import Op, Put
 
 LONGEST_CYCLE = 8
 _MOST_CACHED = 5000
-_AT = b'{"at":'  # how a stored history starts, so that an old one need not be parsed
+_AT = b'{"at":'  # how a stored history starts, so that an outdated one need not be parsed
 
 
-class Seen(NamedTuple):
+class Answered(NamedTuple):
     call: str
     answer: str
     is_write: bool
@@ -28,83 +37,111 @@ class Seen(NamedTuple):
     at: float
 
 
-@dataclass(slots=True)
-class History:
+class History(Struct):
     at: float = 0.0
-    seen: list[Seen] = field(default_factory=list)  # the oldest first
+    seen: list[Answered] = []  # the oldest first
     # By cycle length less one: the length of the streak, and when it began.
-    streaks: list[list[Any]] = field(default_factory=list)
+    streaks: list[tuple[int, float]] = []
 
-    def encode(self) -> bytes:
-        return compact({"at": self.at, "seen": self.seen, "streaks": self.streaks}).encode()
-
-    def after(self, new: Seen, window: float) -> "History":
-        streaks: list[list[Any]] = []
+    def after(self, new: Answered, window: float) -> "History":
+        streaks: list[tuple[int, float]] = []
         for back, earlier in enumerate(reversed(self.seen)):
             count, since = self.streaks[back] if back < len(self.streaks) else (0, 0)
             if earlier[:2] != new[:2]:
-                streaks.append([0, 0])
+                streaks.append((0, 0))
             elif count and new.at - since <= window:
-                streaks.append([count + 1, since])
+                streaks.append((count + 1, since))
             else:
-                streaks.append([1, earlier.at])
+                streaks.append((1, earlier.at))
         return History(new.at, [*self.seen, new][-LONGEST_CYCLE:], streaks)
 
-    def cycle_with(self, call: str, rule: Rule, now: float) -> tuple[list[Seen], int] | None:
+    def cycle_with(self, call: str, rule: Loops, now: float) -> tuple[list[Answered], int] | None:
         """The cycle that this call belongs to, if it has been made as often as is allowed."""
-        if not any(streak[0] for streak in self.streaks):
-            return None
-        for length in range(1, len(self.seen) + 1):
-            cycle = self.seen[-length:]
-            most = rule.writes if any(seen.is_write for seen in cycle) else rule.reads
-            count, since = self.streaks[length - 1] if length <= len(self.streaks) else (0, 0)
-            is_due = count >= length * (most - 1) and now - since <= rule.window
-            if is_due and any(seen.call == call for seen in cycle):
-                return cycle, most
+        for length, (count, since) in enumerate(self.streaks, 1):
+            if count and now - since <= rule.window:
+                cycle = self.seen[-length:]
+                most = rule.writes if any(seen.is_write for seen in cycle) else rule.reads
+                if count >= length * (most - 1) and any(seen.call == call for seen in cycle):
+                    return cycle, most
         return None
 
 
-class Loops:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        # What this process has just added, which a call that is already on its way has not read.
-        self._newest: dict[str, History] = {}
+class _Newest(dict[str, History]):
+    """By run: what this process has just added, which a call already on its way has not read."""
 
-    def _history(self, turn: Turn) -> History:
-        local = self._newest.get(turn.call.run) or History()
-        entry = turn.run.loop
-        if entry and float(entry.value[len(_AT) : entry.value.index(b",")]) > local.at:
-            stored = json.loads(entry.value)
-            seen = [Seen(*entry) for entry in stored["seen"]]
-            return History(stored["at"], seen, stored["streaks"])
-        return local
 
-    def why_stopped(self, turn: Turn) -> str:
-        if not turn.counts_for_loops or not turn.action.loops:
-            return ""
-        call, now = turn.call.fingerprint[:16], self._context.store.now()
-        if not (found := self._history(turn).cycle_with(call, turn.action.loops, now)):
-            return ""
+def _rule(matched: Matched) -> Loops | None:
+    is_exempt = matched.is_again or matched.is_streamed or matched.is_protocol_only
+    return None if is_exempt or not matched.call.fingerprint else matched.action.loops
+
+
+def _history(ctx: Context, matched: Matched) -> History:
+    local = ctx.local(_Newest).get(matched.call.run) or History()
+    entry = matched.stored.get(keys.loop(matched.call.run))
+    if entry and float(entry.value[len(_AT) : entry.value.index(b",")]) > local.at:
+        return codec.decode(entry.value, History)
+    return local
+
+
+def _cycle(ctx: Context, matched: Matched, rule: Loops) -> tuple[list[Answered], int] | None:
+    return _history(ctx, matched).cycle_with(matched.call.fingerprint[:16], rule, ctx.store.now())
+
+
+def _screen(ctx: Context, matched: Matched) -> None:
+    if (rule := _rule(matched)) and (found := _cycle(ctx, matched, rule)):
         cycle = " -> ".join(seen.label for seen in found[0])
-        return (
-            f"This run is in a loop: it has made [{cycle}] {found[1]} times, with the same answers."
-        )
+        made = f"it has made [{cycle}] {found[1]} times, with the same answers"
+        reason = Redacted(f"This run is in a loop: {made}.")
+        if rule.then == "block":
+            raise Refusal(Verdict.BLOCKED, reason, is_final=False)
+        raise MustFreeze(reason, rolls_back=rule.then == "rollback")
 
-    def note(self, turn: Turn, answer: str) -> list[Op]:
-        """Once for each call that has its final answer."""
-        rule, call = turn.action.loops, turn.call
-        if not turn.counts_for_loops or not rule:
-            return []
-        turn.counts_for_loops = False
-        history, name = self._history(turn), call.fingerprint[:16]
-        # Made before the answer to an equal one, it cannot be a reaction to that answer.
-        if any(seen.call == name and seen.at > turn.record.created_at for seen in history.seen):
-            return []
-        label = str(call.action or call.operation or f"{call.method} {call.path}")[:60]
-        new = Seen(name, answer, call.effect == "write", label, self._context.store.now())
-        history = history.after(new, rule.window)
-        self._newest.pop(call.run, None)
-        if len(self._newest) >= _MOST_CACHED:
-            del self._newest[next(iter(self._newest))]
-        self._newest[call.run] = history
-        return [Put(keys.loop(call.run), history.encode(), rule.window + 60)]
+
+def note(ctx: Context, matched: Matched, arrived_at: float, answer: str) -> list[Op]:
+    """For a call that has its final answer."""
+    if not (rule := _rule(matched)):
+        return []
+    call, history, newest = matched.call, _history(ctx, matched), ctx.local(_Newest)
+    name = call.fingerprint[:16]
+    # Parallel calls are no loop: this one started before the previous equal call was answered.
+    if any(seen.call == name and seen.at > arrived_at for seen in history.seen):
+        return []
+    label = call.action or call.operation or f"{call.method} {matched.redactor.url(call.path)}"
+    new = Answered(name, answer, matched.is_write, str(label)[:60], ctx.store.now())
+    newest.pop(call.run, None)
+    if len(newest) >= _MOST_CACHED:
+        del newest[next(iter(newest))]
+    history = newest[call.run] = history.after(new, rule.window)
+    return [Put(keys.loop(call.run), codec.encode(history), rule.window + 60)]
+
+
+def forget(ctx: Context, run: str) -> Op:
+    return Put(keys.loop(run), codec.encode(History(ctx.store.now())), 3600)
+
+
+def answer_name(ctx: Context, matched: Matched, reply: Reply) -> str:
+    """Equal for two replies that say the same, whatever their ids."""
+    message = matched.message
+    if matched.call.operation and message.proves_by_body:
+        with contextlib.suppress(Unreadable):
+            said = [message.answer(reply, ctx.bounds, op).body for op in message.operations]
+            return digest(reply.status, said)[:16]
+    return f"{reply.status}:{zlib.crc32(reply.body):x}"
+
+
+async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
+    if result.checksum is None or result.state is State.UNKNOWN:
+        return
+    answer = Verdict.UNVERIFIED if result.withheld else f"{result.status}:{result.checksum:x}"
+    if result.reply and sent.call.operation and not result.withheld:
+        answer = answer_name(ctx, sent, result.reply)
+    result.ops += note(ctx, sent, sent.record.created_at, answer)
+
+
+GUARD = Guard(
+    lambda policy, api, action, effect: action.loops,
+    keys=lambda matched: [keys.loop(matched.call.run)],
+    screen=_screen,
+    settle=_settle,
+    outlasts_shadow=True,
+)

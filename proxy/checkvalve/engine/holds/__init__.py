@@ -1,0 +1,1 @@
+"""Holds. A held call is stored with its exact request, and judged again after its approval."""

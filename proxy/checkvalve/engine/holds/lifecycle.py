@@ -1,17 +1,18 @@
-"""Parks a call for a person, with the exact request and the state that it was judged on."""
+"""Holds a call, and ends the hold: by an approval, a denial, or its expiry."""
 
-from typing import Any
+import contextlib
 
-from checkvalve.core.lifecycle import LOCKING, State
-from checkvalve.core.verdicts import Finding, Ref, Verdict
+from checkvalve.core.lifecycle import State
+from checkvalve.core.values import Redacted
+from checkvalve.core.verdicts import Verdict
+from checkvalve.engine import kept
 from checkvalve.engine.context import Context
+from checkvalve.engine.guards import freezes, locks
 from checkvalve.engine.holds import quorum
-from checkvalve.engine.request.parse import Intake
-from checkvalve.engine.state import keys
+from checkvalve.engine.stages import Judged
+from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import Record
-from checkvalve.engine.turn import Turn
-from checkvalve.eventlog import events
-from checkvalve.eventlog.facts import masked_args
+from checkvalve.store.base import Conflict
 
 PARTLY_APPROVED = "partly_approved"  # an event's kind
 BEHIND_POLL = 1.0
@@ -19,83 +20,76 @@ BEHIND_POLL = 1.0
 _HANDOVER = 3.0
 
 
-class Holds:
-    def __init__(self, context: Context, intake: Intake) -> None:
-        self._context = context
-        self._intake = intake
-
-    async def place(self, turn: Turn, findings: list[Finding]) -> None:
-        policy = self._context.policy
-        watched = {r: policy.resource(r).watched(value) for r, value in turn.facts.fetched.items()}
-        await self._hold(turn, watched, findings)
-
-    async def place_behind(self, turn: Turn, unknown: Record) -> None:
-        """Nothing is judged yet: while that call is unknown, the resource's state is uncertain."""
-        await self._context.ledger.surface(unknown)
-        await self._hold(turn, turn.facts.when_held, [], behind=unknown.id)
-
-    async def _hold(
-        self,
-        turn: Turn,
-        watched: dict[Ref, dict[str, Any] | None],
-        findings: list[Finding],
-        behind: str = "",
-    ) -> None:
-        reasons = {finding.id: finding.reason for finding in findings}
-        reason = " ".join(reasons.values())
-        if behind:
-            reason = f"Call {behind} wrote to the same thing, and its outcome is not known yet."
-        now = self._context.store.now()
-        kept = self._intake.keep(turn, watched)
-        expires_at = turn.record.expires_at or now + turn.api.hold_expires
-        held = await self._context.ledger.move(
-            turn.record,
-            State.HELD,
-            [*turn.unsaved(), kept],
-            {"verdict": Verdict.HELD, **turn.seen()},
-            reason=reason,
-            findings=reasons,
-            **quorum.demands(findings),
-            behind=behind,
-            on_retry=turn.api.hold_release == "retry",
-            args=masked_args(turn),
-            expires_at=expires_at,
-            due_at=min(expires_at, now + BEHIND_POLL) if behind else expires_at,
-            keep=max(turn.record.keep, turn.api.hold_expires),
-            sealed=sorted({*turn.record.sealed, keys.request(turn.call.id)}),
+async def hold(ctx: Context, plan: Judged, claim: Claim) -> None:
+    """For a person; or behind an unknown call, and then nothing has been judged yet."""
+    unknown = plan.stop.unknown if isinstance(plan.stop, locks.Behind) else None
+    watched = {ref: plan.policy.resource(ref).watched(v) for ref, v in plan.facts.fetched.items()}
+    reason = plan.reason_to_hold
+    if unknown:
+        await ctx.ledger.surface(unknown)
+        watched = plan.facts.when_held
+        reason = Redacted(
+            f"Call {unknown.id} wrote to the same thing, and its outcome is not known yet."
         )
-        turn.saved(held)
+    tx = claim.begin()
+    # A rollback cancels the holds that it finds, so none may come after its freeze.
+    tx.add(*freezes.not_frozen(plan.call.run))
+    kept.keep(ctx, plan, tx, watched)
+    event, record = tx.move(State.HELD, reason), tx.record
+    plan.describe(event, claim.record)
+    event.verdict, event.repeats = Verdict.HELD, plan.repeats
+    record.findings = {finding.id: finding.reason for finding in plan.findings}
+    quorum.demand(record, plan.findings)
+    record.args = plan.redactor.fields(plan.call.args, parent="args")
+    record.on_retry = plan.api.hold_release == "retry"
+    record.keep = max(record.keep, plan.api.hold_expires)
+    record.due_at = record.expires_at = record.expires_at or tx.now + plan.api.hold_expires
+    record.behind, record.resources = (unknown.id, locks.places(claim)) if unknown else ("", [])
+    if unknown:
+        record.due_at = min(record.expires_at, tx.now + BEHIND_POLL)
+    await claim.save(tx)
 
-    async def approve(self, record: Record, reviewer: str, note: str) -> Record:
-        """The call stays held until it has every approval that it needs."""
-        details: dict[str, Any] = {"reviewer": reviewer, "note": note, "findings": record.findings}
-        if quorum.unmet(record):
-            record = record.changed(approvers=[*record.approvers, reviewer])
-            details["approvers"] = record.approvers
-        if quorum.unmet(record):
-            event = events.append(PARTLY_APPROVED, record, self._context.store.now(), details)
-            return await self._context.ledger.update(record, [event])
-        return await self._context.ledger.move(
-            record,
-            State.APPROVED,
-            (),
-            details,
-            approved=[*record.approved, *record.findings],
-            behind="",
-            reviewer=reviewer or record.reviewer,
-            note=note or record.note,
-            due_at=record.expires_at if record.on_retry else self._context.store.now() + _HANDOVER,
-        )
 
-    async def deny(self, record: Record, reviewer: str, note: str) -> Record:
-        details = {"verdict": Verdict.DENIED, "reviewer": reviewer, "note": note}
-        return await self._context.ledger.move(
-            record, State.DENIED, (), details, reviewer=reviewer, note=note
-        )
+async def approve(ctx: Context, held: Record, reviewer: str, note: str) -> Record:
+    """The call stays held until it has every approval that it needs."""
+    tx = ctx.ledger.begin(held)
+    record, needs_names = tx.record, bool(quorum.unmet(held))
+    if needs_names:
+        record.approvers = [*held.approvers, reviewer]
+    if quorum.unmet(record):
+        event = tx.event = record.event(PARTLY_APPROVED, tx.now)
+    else:
+        event = tx.move(State.APPROVED)
+        record.approved, record.behind = [*held.approved, *held.findings], ""
+        record.reviewer, record.note = reviewer or held.reviewer, note or held.note
+        record.due_at = held.expires_at if held.on_retry else tx.now + _HANDOVER
+    event.reviewer, event.note, event.findings = reviewer, note, held.findings
+    event.approvers = record.approvers if needs_names else []
+    return await ctx.ledger.commit(tx)
 
-    async def expire(self, record: Record) -> Record:
-        return await self._context.ledger.move(record, State.EXPIRED, reason="The hold expired.")
 
-    async def is_in_the_way(self, call_id: str) -> bool:
-        other = await self._context.ledger.get(call_id)
-        return other is not None and other.state in LOCKING
+async def deny(ctx: Context, held: Record, reviewer: str, note: str) -> Record:
+    tx = ctx.ledger.begin(held)
+    event = tx.move(State.DENIED)
+    tx.record.reviewer, tx.record.note = reviewer, note
+    event.verdict, event.reviewer, event.note = Verdict.DENIED, reviewer, note
+    return await ctx.ledger.commit(tx)
+
+
+async def expire_if_due(ctx: Context, record: Record) -> bool:
+    """If it was due, the record has moved, by this process or another."""
+    if ctx.store.now() < record.expires_at:
+        return False
+    tx = ctx.ledger.begin(record)
+    tx.move(State.EXPIRED, Redacted("The hold expired."))
+    with contextlib.suppress(Conflict):
+        await ctx.ledger.commit(tx)
+    return True
+
+
+async def release_if_clear(ctx: Context, record: Record) -> Record | None:
+    """Approves a call that was held behind another, once that one's outcome is known."""
+    other = await ctx.ledger.get(record.behind)
+    if other and other.state in (State.UNKNOWN, State.SENDING):
+        return None
+    return await approve(ctx, record, "", "")

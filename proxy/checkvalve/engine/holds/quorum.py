@@ -5,7 +5,7 @@ A record keeps a list of `reviewers` once for each approval that must come from 
 """
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from checkvalve.core.errors import WrongState
 from checkvalve.core.verdicts import Finding
@@ -27,24 +27,21 @@ class Need(NamedTuple):
         return f"{self.approvals} of {', '.join(self.among)}"
 
 
-def demands(findings: list[Finding]) -> dict[str, Any]:
-    """The fields of a record that is held for these findings, and that nobody has approved yet."""
-    seats: Counter[tuple[str, ...]] = Counter()
+def demand(record: Record, findings: list[Finding]) -> None:
+    """Readies the record of a call that is held for these findings, with no approval yet."""
+    wanted: Counter[tuple[str, ...]] = Counter()
     for finding in findings:
-        seats |= {finding.reviewers: finding.approvals}
-    anyone = seats.pop((), 0)
-    return {
-        "reviewers": [list(names) for names in seats.elements()],
-        "approvals": anyone if anyone > 1 else 0,
-        "approvers": [],
-    }
+        wanted |= {finding.reviewers: finding.approvals}
+    anyone = wanted.pop((), 0)
+    record.reviewers = [list(names) for names in wanted.elements()]
+    record.approvals, record.approvers = anyone if anyone > 1 else 0, []
 
 
 def unmet(record: Record) -> list[Need]:
     """Empty too for a hold that one approval from anyone lets go."""
-    seats = Counter(map(tuple, record.reviewers)) + Counter({(): record.approvals})
+    groups = Counter(map(tuple, record.reviewers)) + Counter({(): record.approvals})
     needs = []
-    for among, wanted in seats.items():
+    for among, wanted in groups.items():
         given = sum(not among or name in among for name in record.approvers)
         if given < wanted:
             left = (name for name in among if name not in record.approvers)

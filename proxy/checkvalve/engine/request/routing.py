@@ -14,6 +14,10 @@ class Route:
     base: BaseUrl  # with no wildcard
 
 
+class Unguarded(Refusal):
+    """The proxy port passes calls to such a host by default, so they never come here."""
+
+
 def find_route(policy: Policy, request: Request) -> Route:
     """Also points the request at the upstream. A request with no origin is `/API/…`."""
     if not request.target.startswith("/") or "#" in request.target:
@@ -56,7 +60,7 @@ def _point(request: Request, base: BaseUrl, rest: str) -> None:
 def _by_origin(policy: Policy, request: Request, asked: BaseUrl) -> Route:
     on_host = [(url, api) for url, api in policy.guarded if url.covers(asked.host, asked.port)]
     if not on_host:
-        raise Refusal(Verdict.BLOCKED, f"No policy guards {asked.origin}.")
+        raise Unguarded(Verdict.BLOCKED, f"No policy guards {asked.origin}.")
     exact = [(u, api) for u, api in on_host if (u.scheme, u.port) == (asked.scheme, asked.port)]
     if not exact:
         raise Refusal(Verdict.BLOCKED, f"This API is only served at {on_host[0][0].origin}.")

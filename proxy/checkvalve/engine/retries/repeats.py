@@ -1,179 +1,277 @@
 """Answers a connection from the record of a call: an earlier equal one, or its own hold."""
 
 import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from checkvalve.core.errors import StoreError, Unreadable
+from checkvalve.core.errors import StoreError
 from checkvalve.core.http import Reply
 from checkvalve.core.lifecycle import OWNED, State
+from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Refusal, Verdict
+from checkvalve.engine import kept
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards.loops import Loops
+from checkvalve.engine.guards import duplicates, loops
+from checkvalve.engine.holds.lifecycle import expire_if_due
 from checkvalve.engine.ports import Client
-from checkvalve.engine.reentry import Reentry
-from checkvalve.engine.retries.read_back import ReadBack
+from checkvalve.engine.refusing import refuse, withdraw
+from checkvalve.engine.retries import read_back
+from checkvalve.engine.send.cancelling import Followed
 from checkvalve.engine.send.forward import reply_lost
-from checkvalve.engine.send.outcomes import reply_name
 from checkvalve.engine.send.relay import stamped
+from checkvalve.engine.stages import Matched
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import Record
-from checkvalve.engine.state.replies import Replies, Told
-from checkvalve.engine.turn import Turn
+from checkvalve.engine.state.replies import Delivery
 from checkvalve.eventlog import events
+from checkvalve.eventlog.events import FirstCall, LoggedFacts
 from checkvalve.store.base import Conflict
 
 _LOOK_AGAIN = 5.0  # in case a wake-up is lost, or the agent has left
+# Upstreams keep idempotency keys for a day or more; after that a resend would be a second call.
+_KEY_LIFETIME = 23 * 3600.0
 
 
-class Following:
-    def __init__(
-        self, context: Context, replies: Replies, readback: ReadBack, reentry: Reentry, loops: Loops
-    ) -> None:
-        self._context = context
-        self._replies = replies
-        self._readback = readback
-        self._reentry = reentry
-        self._loops = loops
+class Ending(NamedTuple):
+    """What is left to do for a connection. With neither, the agent has had its answer."""
 
-    async def follow_own(self, turn: Turn, client: Client) -> None:
-        if not await self.follow(turn, turn.record, client):
-            reason = "It was approved, and then had no effect."
-            raise Refusal(Verdict.UNAVAILABLE, reason, about=turn.call.id)
+    refusal: Refusal | None = None
+    again: bool = False  # things have changed, so look at the call afresh
 
-    async def follow(self, turn: Turn, record: Record, client: Client) -> bool:
-        """False if the record ended in a way that leaves the call free to be made afresh."""
-        store, ledger = self._context.store, self._context.ledger
-        park_until = store.now() + turn.api.hold_wait
-        was_parked = read_back = False
-        current: Record | None = record
-        while current:
-            record = current
+
+Attempt = Callable[[Context, Matched, Claim, Client], Awaitable[Ending]]  # `pipeline.attempt`
+
+
+async def answer_from(
+    ctx: Context, matched: Matched, claim: Claim, earlier: Record, client: Client, attempt: Attempt
+) -> Ending:
+    ops, claim.counts = claim.counts, []
+    if not claim.keyed_to and not matched.action.repeatable:
+        ops += duplicates.bind_key(ctx, matched, earlier.id)
+    with contextlib.suppress(StoreError):  # the earlier call's answer is right all the same
+        await ctx.store.commit(ops)
+    ending = await _Follower(ctx, matched, claim, client, attempt).follow(earlier)
+    return (
+        Ending(await refuse(ctx, matched.judged(), claim, ending.refusal))
+        if ending.refusal
+        else ending
+    )
+
+
+async def await_review(
+    ctx: Context, matched: Matched, claim: Claim, client: Client, attempt: Attempt
+) -> Ending:
+    ending = await _Follower(ctx, matched, claim, client, attempt).follow(claim.record)
+    if ending.again:
+        return _refused(
+            Verdict.UNAVAILABLE, claim.record, "It was approved, and then had no effect."
+        )
+    return ending
+
+
+@dataclass
+class _Follower:
+    """Watches one record for one connection, until there is something to tell the agent."""
+
+    ctx: Context
+    matched: Matched
+    claim: Claim
+    client: Client
+    attempt: Attempt
+    was_parked: bool = False
+    has_read_back: bool = False
+
+    async def follow(self, record: Record) -> Ending:
+        park_until = self.ctx.store.now() + self.matched.api.hold_wait
+        while True:
             try:
-                if record.state in OWNED:
-                    if not client.connected:
-                        return True
-                    current = await self._await_change(record)
-                elif (
-                    record.state is State.APPROVED
-                    and record.on_retry
-                    and client.connected
-                    and store.now() < record.expires_at
-                    and turn.policy_hash == self._context.latest_policy.hash
-                ):
-                    current = await self._reentry.redeem(record, turn, client)
-                    if current.state is not State.HELD:
-                        return True
-                elif record.state in (State.HELD, State.APPROVED):
-                    was_parked = True
-                    current = await self._park(record, park_until, client)
-                elif record.state is State.UNKNOWN and record.read_back and not read_back:
-                    read_back = True
-                    await self._readback.run(record)
-                    current = await ledger.get(record.id)
-                elif record.state is State.UNKNOWN:
-                    if (obstacle := await self._reentry.resend(record, turn, client)) is None:
-                        return True
-                    await ledger.surface(record)
-                    raise _unknown(record, obstacle)
-                else:
-                    return await self._conclude(turn, record, client, was_parked)
-            except Conflict:
-                current = await ledger.get(record.id)
+                if ending := await self._step(record, park_until):
+                    return ending
+                if not (current := await self.ctx.ledger.get(record.id)):
+                    return Ending(again=True)
             except StoreError:
-                raise _while_down(record) from None
-        return False
+                return _while_down(record)
+            record = current
 
-    async def _await_change(self, record: Record) -> Record | None:
-        followed = self._context.followed
+    async def _step(self, record: Record, park_until: float) -> Ending | None:
+        """None once the record is worth reading again."""
+        ctx, is_here = self.ctx, self.client.connected
+        if record.state in OWNED:
+            return await self._await_change(record) if is_here else Ending()
+        if record.state in (State.HELD, State.APPROVED):
+            if await expire_if_due(ctx, record):
+                return None
+            is_current = self.matched.policy.hash == ctx.latest_policy.hash
+            if record.state is State.APPROVED and record.on_retry and is_here and is_current:
+                return await self._use_approval(record)
+            return await self._park(record, park_until)
+        if record.state is not State.UNKNOWN:
+            return await self._conclude(record)
+        if record.read_back and not self.has_read_back:
+            self.has_read_back = True
+            await read_back.run(ctx, record)
+            return None
+        return await self._resend(record)
+
+    async def _await_change(self, record: Record) -> Ending | None:
+        followed = self.ctx.local(Followed)
         followed[record.id] += 1
         try:
-            return await self._context.ledger.next_version(record, _LOOK_AGAIN)
+            await self.ctx.store.wait(keys.call(record.id), record.version, _LOOK_AGAIN)
         finally:
             followed[record.id] -= 1
             if not followed[record.id]:
                 del followed[record.id]
+        return None
 
-    async def _park(self, record: Record, until: float, client: Client) -> Record | None:
-        if await self._reentry.advance_hold(record):
-            return await self._context.ledger.get(record.id)
-        left = until - self._context.store.now()
+    async def _park(self, record: Record, until: float) -> Ending | None:
+        self.was_parked, store = True, self.ctx.store
         if record.state is State.APPROVED and not (record.reason or record.on_retry):
-            # It is about to be claimed.
-            left = max(left, record.due_at - self._context.store.now())
-        if left <= 0 or not client.connected or self._context.background.draining:
-            raise _held(record)
-        return await self._context.ledger.next_version(record, min(left, _LOOK_AGAIN))
+            until = max(until, record.due_at)  # it is about to be claimed
+        if until <= store.now() or not self.client.connected or self.ctx.background.draining:
+            return _held(record)
+        await store.wait(
+            keys.call(record.id), record.version, min(until - store.now(), _LOOK_AGAIN)
+        )
+        return None
 
-    async def _conclude(self, turn: Turn, record: Record, client: Client, was_parked: bool) -> bool:
-        own = record.id == turn.call.id
+    async def _take_over(self, record: Record) -> Claim | None:
+        """None if the call has ended meanwhile."""
+        claim = Claim.take_over(self.ctx.ledger, record)
+        if record.expires_at and (record.approved or record.state is State.APPROVED):
+            # The approval is for the state that the reviewer saw, and no other.
+            if not (found := await kept.load(self.ctx, record.id)):
+                return None
+            claim.when_held = found[1].when_held
+        return claim
+
+    async def _use_approval(self, record: Record) -> Ending | None:
+        """Under `release: retry`, the agent's own equal call takes the approved one's place."""
+        if not (claim := await self._take_over(record)):
+            return None
+        tx = claim.begin()
+        tx.move(State.CLAIMED)
+        try:
+            await claim.save(tx)
+        except Conflict:
+            return None
+        except StoreError as outage:
+            await withdraw(self.ctx, claim.record, outage)
+            return _refused(Verdict.UNAVAILABLE, record, "Checkvalve's store is down.")
+        ending = await self.attempt(self.ctx, self.matched.as_earlier(record), claim, self.client)
+        return None if claim.record.state is State.HELD else ending
+
+    async def _resend(self, record: Record) -> Ending | None:
+        """Sends this retry as the unknown call, where the policy says that this is safe."""
+        action, obstacle = self.matched.action, ""
+        is_keyed = action.upstream_key and record.upstream_key
+        if action.idempotent or (
+            is_keyed and self.ctx.store.now() - record.sent_at < _KEY_LIFETIME
+        ):
+            if not (claim := await self._take_over(record)):
+                return None
+            refusal, again = await self.attempt(
+                self.ctx, self.matched.as_earlier(record), claim, self.client
+            )
+            if not refusal or refusal.verdict in (
+                Verdict.UNKNOWN,
+                Verdict.UNVERIFIED,
+            ):  # it was sent
+                return None if again else Ending(refusal)
+            obstacle = f"A resend was not possible: {refusal.reason}"
+        await self.ctx.ledger.surface(record)
+        return _unknown(record, obstacle)
+
+    async def _conclude(self, record: Record) -> Ending:
+        ctx, matched = self.ctx, self.matched
+        is_own = record.id == matched.call.id
+        has_waited = self.claim.record.created_at < record.settled_at
         if record.state is State.DENIED:
             reason = f"Their note: {record.note}" if record.note else "They left no note."
-            raise Refusal(Verdict.DENIED, reason, about=record.id)
-        if turn.record.created_at < record.settled_at:
-            turn.counts_for_loops = False  # it has waited
+            return _refused(Verdict.DENIED, record, reason)
+        # A call that may be repeated is no retry if the first one's own agent got the reply.
         is_retry = (
-            own or turn.keyed_to == record.id or not (record.awaited and turn.action.repeatable)
+            is_own
+            or self.claim.keyed_to == record.id
+            or not (record.awaited and matched.action.repeatable)
         )
-        if record.verdict and (was_parked or (record.state is State.APPLIED and is_retry)):
-            raise Refusal(Verdict(record.verdict), record.reason, about=record.id)
-        if record.state is State.EXPIRED and own:
-            raise Refusal(Verdict.HELD, "The hold expired with no decision.", about=record.id)
-        if record.state not in (State.APPLIED, State.FAILED):
-            return False
-        if not is_retry:
-            return False  # its own caller was still waiting, so this one is no retry
-        reply = await self._replies.load(record, turn.call.request)
-        if reply is None and record.state is State.FAILED:
-            return False
-        if reply is None:
-            raise reply_lost(record.id, f". {record.reason}")
-        first, again = await self._replies.told(record, turn.call.run)
-        if not own:
-            await self._log_replay(turn, record, reply, first)
-        now = Told(turn.call.run, self._context.store.now())
-        verdict = Verdict.ALLOWED if own else Verdict.REPLAYED
-        heard = await client.send(stamped(turn.message.from_store(reply), verdict, record.id))
+        is_ours = self.was_parked or (record.state is State.APPLIED and is_retry)
+        if record.verdict and is_ours and record.state is not State.EXPIRED:
+            return _refused(Verdict(record.verdict), record, record.reason, has_waited)
+        if record.state is State.EXPIRED and is_own:
+            return _refused(Verdict.HELD, record, "The hold expired with no decision.")
+        if record.state not in (State.APPLIED, State.FAILED) or not is_retry:
+            return Ending(again=True)
+        if not (reply := await ctx.replies.load(record, matched.call.request)):
+            is_lost = record.state is State.APPLIED
+            return (
+                Ending(reply_lost(record.id, f". {record.reason}"))
+                if is_lost
+                else Ending(again=True)
+            )
+        first, again = await ctx.replies.deliveries(record, matched.call.run)
+        if not is_own:
+            await self._log_replay(
+                record, reply, FirstCall(has_waited, first.run if first else None)
+            )
+        now = Delivery(matched.call.run, ctx.store.now())
+        verdict = Verdict.ALLOWED if is_own else Verdict.REPLAYED
+        was_heard = await self.client.send(
+            stamped(matched.message.from_store(reply), verdict, record.id)
+        )
         is_news = first is None or (first.run != now.run and again is None)
-        if heard and is_news and (record.state is State.APPLIED or record.failed_unheard):
-            self._replies.note_told(record, now, first=first is None)
-        return True
+        if was_heard and is_news and (record.state is State.APPLIED or record.failed_unheard):
+            ctx.replies.note_delivery(record, now, first=first is None)
+        return Ending()
 
-    async def _log_replay(self, turn: Turn, first: Record, reply: Reply, told: Told | None) -> None:
-        store = self._context.store
-        details = {
-            "verdict": Verdict.REPLAYED,
-            "about": first.id,
-            "status": reply.status,
-            # What the agent knew of the first call when it made this one.
-            "first": {"open": turn.record.created_at < first.settled_at, "told": told and told.run},
-            "policy": turn.policy_hash,
-            "facts": {"args": turn.api.masker.mask(turn.call.args)},
-        }
-        with contextlib.suppress(StoreError, Unreadable):
-            ops = self._loops.note(turn, reply_name(turn, reply, self._context.bounds))
-            replayed = events.append("replayed", turn.record, store.now(), details)
-            await store.commit([*ops, replayed, events.repeat(first.id, turn.record, store.now())])
+    async def _log_replay(self, first: Record, reply: Reply, known: FirstCall) -> None:
+        ctx, matched, own = self.ctx, self.matched, self.claim.record
+        event = own.event("replayed", ctx.store.now())
+        event.verdict, event.about, event.status = Verdict.REPLAYED, first.id, reply.status
+        event.first, event.policy = known, matched.policy.hash
+        event.facts = LoggedFacts(args=matched.redactor.fields(matched.call.args, parent="args"))
+        # One that has waited for the first call's answer is no reaction to it.
+        ops = (
+            []
+            if known.open
+            else loops.note(ctx, matched, own.created_at, loops.answer_name(ctx, matched, reply))
+        )
+        with contextlib.suppress(StoreError):
+            await ctx.store.commit(
+                [*ops, own.log(event), events.repeat(first.id, own.id, event.at)]
+            )
 
 
-def _held(record: Record) -> Refusal:
+def _refused(verdict: Verdict, record: Record, reason: str, has_waited: bool = False) -> Ending:
+    """The reason is the record's, or our own words."""
+    is_final = False if has_waited else None
+    return Ending(Refusal(verdict, Redacted(reason), about=record.id, is_final=is_final))
+
+
+def _held(record: Record) -> Ending:
     waits = (
         "It is approved, and is sent once this is over: " if record.state is State.APPROVED else ""
     )
     reason = waits + record.reason if record.reason else "It is approved, and about to be sent."
-    return Refusal(Verdict.HELD, reason, about=record.id)
+    return _refused(Verdict.HELD, record, reason)
 
 
-def _unknown(record: Record, obstacle: str = "") -> Refusal:
+def _unknown(record: Record, obstacle: str) -> Ending:
     reason = " ".join(filter(None, [record.reason, record.evidence, obstacle]))
     who = "a read-back or a person" if record.read_back else "a person"
-    settles = f"It was not sent again; {who} will settle it."
-    return Refusal(Verdict.UNKNOWN, f"{reason} {settles}", about=record.id)
+    return _refused(
+        Verdict.UNKNOWN, record, f"{reason} It was not sent again; {who} will settle it."
+    )
 
 
-def _while_down(record: Record) -> Refusal:
+def _while_down(record: Record) -> Ending:
     """What is known for sure when the store stops answering."""
     if record.state is State.APPLIED:
-        return reply_lost(record.id, " for now: Checkvalve's store is down.")
+        return Ending(reply_lost(record.id, " for now: Checkvalve's store is down."))
     if record.state is State.HELD:
         return _held(record)
     if record.state in (*OWNED, State.APPROVED, State.UNKNOWN):
         return _unknown(record, "Checkvalve's store is down.")
-    return Refusal(Verdict.UNAVAILABLE, "Checkvalve's store is down.", about=record.id)
+    return _refused(Verdict.UNAVAILABLE, record, "Checkvalve's store is down.")

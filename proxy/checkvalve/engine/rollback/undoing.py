@@ -5,38 +5,39 @@ the same lifecycle as any write, and two rollbacks cannot both send it.
 """
 
 import contextlib
-from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from checkvalve.core.call import Call, Operation
+from checkvalve.core.call import Call
 from checkvalve.core.errors import StoreError
 from checkvalve.core.http import Headers, Request
 from checkvalve.core.ids import new_token
 from checkvalve.core.lifecycle import OWNED, State
-from checkvalve.core.spine import Machine
 from checkvalve.core.values import rough_duration
-from checkvalve.core.verdicts import Decision, Facts, Ref, Refusal, Verdict
-from checkvalve.engine.guards.freezes import RunState
-from checkvalve.engine.guards.locks import Busy
+from checkvalve.core.verdicts import Facts, Refusal, Verdict
+from checkvalve.engine import pipeline
+from checkvalve.engine.context import Context
+from checkvalve.engine.guards import beliefs, locks, state, undo, workflows
 from checkvalve.engine.guards.undo import Note
-from checkvalve.engine.guards.workflows import machine_name
-from checkvalve.engine.ports import Nobody
-from checkvalve.engine.refusing import held_up
+from checkvalve.engine.ports import Nobody, NotSent
+from checkvalve.engine.refusing import withdraw
 from checkvalve.engine.request.routing import find_route
-from checkvalve.engine.rollback.steps import Changed, UndoSteps
-from checkvalve.engine.send.commit import with_precondition
+from checkvalve.engine.rollback import steps
+from checkvalve.engine.rollback.steps import Changed
+from checkvalve.engine.send.commit import start_sending
+from checkvalve.engine.stages import Committed, Judged
 from checkvalve.engine.state import keys
+from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import Record
-from checkvalve.engine.turn import Turn
+from checkvalve.engine.upstream import own_requests
+from checkvalve.engine.upstream.exchanges import Breakers
+from checkvalve.engine.upstream.own_requests import Access
 from checkvalve.policy.expressions import EvaluationError
 from checkvalve.policy.model import Action
 from checkvalve.store.base import Conflict, Delete, Expect
-from checkvalve.wire.forms import encode_form
-from checkvalve.wire.payload import FORM, Payload
-from checkvalve.wire.protocols.base import PLAIN
-
-if TYPE_CHECKING:
-    from checkvalve.engine.pipeline import Engine
+from checkvalve.wire.credentials import credential
+from checkvalve.wire.payload import Payload
 
 _LOOK_AGAIN = 5.0
 
@@ -50,43 +51,55 @@ def undo_id(call_id: str, number: int) -> str:
     return f"u_{call_id.partition('_')[2]}" + (f"_{number + 1}" if number else "")
 
 
+def touched(note: Note) -> list[str]:
+    """The names of the locks that an undo takes."""
+    return [*map(keys.resource_name, note.refs), *map(workflows.name_of, note.machines)]
+
+
+def why_irreversible(ctx: Context, api: str, action: str | None) -> str:
+    actions = ctx.policy.apis[api].actions if api in ctx.policy.apis else {}
+    return (action in actions and actions[action].irreversible) or "The policy gave no undo for it."
+
+
+async def prepare(ctx: Context, record: Record) -> tuple[Ending, Note]:
+    """Whether an applied call has an undo that can still be tried."""
+    if not record.undo_within:
+        return Ending("irreversible", why_irreversible(ctx, record.api, record.action)), Note()
+    note = await ctx.unseal(keys.undo(record.id), Note)
+    begun = await ctx.ledger.get(undo_id(record.id, 0))
+    is_late = ctx.store.now() - record.sent_at > record.undo_within
+    if is_late and not (note and begun and begun.state is State.APPLIED):
+        return Ending(
+            "too late", f"It could be undone for {rough_duration(record.undo_within)}."
+        ), Note()
+    if note is None:
+        return Ending(
+            "unknown", "Its reply was lost, so there is no telling what it left behind."
+        ), Note()
+    return Ending(*note.obstacle or ["undo"]), note
+
+
+@dataclass
 class Undoing:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
-        self._context = engine.context
-        self._ledger = engine.context.ledger
-        self._steps = UndoSteps(engine.context, engine.machines)
+    """The undo of one applied call."""
 
-    async def prepare(self, record: Record) -> tuple[Ending, Note]:
-        """Whether an applied call has an undo that can still be tried."""
-        if not record.undo_within:
-            return Ending("irreversible", self.why_irreversible(record.api, record.action)), Note()
-        note = await self._engine.undo_notes.load(record.id)
-        begun = await self._ledger.get(undo_id(record.id, 0))
-        is_late = self._context.store.now() - record.sent_at > record.undo_within
-        if is_late and not (note and begun and begun.state is State.APPLIED):
-            reason = f"It could be undone for {rough_duration(record.undo_within)}."
-            return Ending("too late", reason), Note()
-        if note is None:
-            reason = "Its reply was lost, so there is no telling what it left behind."
-            return Ending("unknown", reason), Note()
-        return Ending(*note.obstacle or ["undo"]), note
+    ctx: Context
+    record: Record
+    note: Note
 
-    def why_irreversible(self, api: str, action: str | None) -> str:
-        actions = self._context.policy.apis[api].actions if api in self._context.policy.apis else {}
-        stated = action in actions and actions[action].irreversible
-        return stated or "The policy gave no undo for it."
-
-    async def foresee(self, record: Record, note: Note, skip: set[str]) -> Ending:
+    async def foresee(self, skip: set[str]) -> Ending:
         """For the plan. `skip` names what the undo of a later call will change first."""
-        last = await self._ledger.get(undo_id(record.id, max(0, len(note.requests) - 1)))
-        if last and last.state is State.UNKNOWN:
+        note = self.note
+        names = [undo_id(self.record.id, number) for number in range(len(note.requests))]
+        parts = await self.ctx.ledger.get_many(names)
+        if (last := parts[-1] if parts else None) and last.state is State.UNKNOWN:
             return _unsettled(last)
         if last and last.state in (State.SENDING, State.APPLIED):
             return Ending("undo", "Its undo has been sent already.")
         try:
-            turn = self._turn(record, note, record)
-            await self._check(turn, note, await self._sent_so_far(record, note), skip)
+            await self._check(
+                sum(bool(part and part.state is State.APPLIED) for part in parts), skip
+            )
         except Changed as changed:
             return Ending("changed", changed.reason)
         except (Refusal, EvaluationError) as error:
@@ -94,204 +107,197 @@ class Undoing:
         unchecked = "The policy names no resource for it, so a change since would not be noticed."
         return Ending("undo", "" if note.snapshots or not note.requests else unchecked)
 
-    async def _sent_so_far(self, record: Record, note: Note) -> int:
-        names = [undo_id(record.id, number) for number in range(len(note.requests))]
-        parts = await self._ledger.get_many(names)
-        return sum(bool(part and part.state is State.APPLIED) for part in parts)
-
-    async def undo(self, record: Record, note: Note, by: str) -> Ending:
-        for number in range(len(note.requests)):
-            if ending := await self._part(record, note, number):
+    async def carry_out(self, by: str) -> Ending:
+        ledger = self.ctx.ledger
+        for number in range(len(self.note.requests)):
+            if ending := await self._part(number):
                 return ending
-        while record.state is State.APPLIED:
+        record: Record | None = self.record
+        while record and record.state is State.APPLIED:
+            tx = ledger.begin(record)
             try:
-                ops = await self._steps.back(record, note, by)
-                ops.append(Delete(keys.undo(record.id)))
-                record = await self._ledger.move(record, State.UNDONE, ops, {"by": by})
-            except Conflict:
-                record = await self._ledger.get(record.id) or record.changed(state=State.UNDONE)
-            except Busy as busy:
-                if busy.holder.state is State.UNKNOWN:
-                    return _behind(busy.holder)
-                await self._ledger.next_version(busy.holder, _LOOK_AGAIN)
+                mover = await steps.take_back(self.ctx, tx, self.note, by)
             except Changed as changed:
                 return Ending("changed", changed.reason)
+            if mover and mover.state is State.UNKNOWN:
+                return _behind(mover)
+            if mover:
+                await ledger.next_version(mover, _LOOK_AGAIN)
+                continue
+            tx.add(Delete(keys.undo(record.id)))
+            tx.move(State.UNDONE).by = by
+            try:
+                record = await ledger.commit(tx)
+            except Conflict:
+                record = await ledger.get(record.id)
         return Ending("undone")
 
-    async def _part(self, record: Record, note: Note, number: int) -> Ending | None:
+    async def _part(self, number: int) -> Ending | None:
         """None once this request has taken effect."""
-        name, tried = undo_id(record.id, number), False
-        so_far = f" {number} of its {len(note.requests)} requests were sent." if number else ""
+        ledger, tried = self.ctx.ledger, False
+        so_far = f" {number} of its {len(self.note.requests)} requests were sent." if number else ""
         while True:
-            part = await self._ledger.get(name)
+            part = await ledger.get(undo_id(self.record.id, number))
             if part and part.state in OWNED:
-                await self._ledger.next_version(part, _LOOK_AGAIN)
+                await ledger.next_version(part, _LOOK_AGAIN)
             elif part and part.state is State.APPLIED:
                 return None
             elif part and part.state is State.UNKNOWN:
-                await self._ledger.surface(part)
+                await ledger.surface(part)
                 return _unsettled(part, so_far)
             elif part and tried and part.state is not State.ABANDONED:
                 is_changed = part.verdict == Verdict.STALE or part.status == 412
                 return Ending("changed" if is_changed else "failed", part.reason + so_far)
             else:
                 with contextlib.suppress(Conflict):  # another rollback was quicker
-                    if ending := await self._attempt(record, note, number, part):
+                    if ending := await self._attempt(number, part):
                         return Ending(ending.status, ending.reason + so_far)
                     tried = True
 
-    async def _attempt(
-        self, record: Record, note: Note, number: int, earlier: Record | None
-    ) -> Ending | None:
-        engine, read = self._engine, note.requests[number]
-        unclaimed = earlier.version if earlier else None
+    async def _attempt(self, number: int, earlier: Record | None) -> Ending | None:
+        ctx, record, unclaimed = self.ctx, self.record, earlier.version if earlier else None
         part = Record(
             id=undo_id(record.id, number),
             state=State.CLAIMED,
             api=record.api,
             agent=record.agent,
             run=record.run,
-            method=read.method,
-            url=note.access["base"],
-            created_at=self._context.store.now(),
+            method=self.note.requests[number].method,
+            url=self.note.access.base,
+            created_at=ctx.store.now(),
             keep=record.keep,
             action=record.action,
             undoes=record.id,
             owner=new_token(),
             version=unclaimed,
         )
+        claim = Claim(ctx.ledger, part)
         try:
-            part = await self._ledger.update(part)
+            await claim.save(claim.begin())
             if number:  # another rollback may have sent the request before this one
-                note.snapshots = (await engine.undo_notes.load(record.id) or note).snapshots
-            turn = self._turn(record, note, part)
-            await self._lock_and_check(turn, note, number)
-            sent, request = await self._commit(turn, note, number)
-            await engine.sending.send(sent, request, Nobody())
+                stored = await ctx.unseal(keys.undo(record.id), Note)
+                self.note.snapshots = (stored or self.note).snapshots
+            await locks.take(ctx, claim, touched(self.note))
+            sent = await self._commit(claim, number, await self._check(number))
+            if isinstance(failure := await pipeline.send(ctx, sent, Nobody()), NotSent):
+                raise failure
         except Exception as error:
-            if isinstance(error, Conflict) and part.version == unclaimed:
+            if isinstance(error, Conflict) and claim.record.version == unclaimed:
                 raise
-            ending = _behind(error.holder) if isinstance(error, Busy) else None
+            ending = _behind(error.unknown) if isinstance(error, locks.Behind) else None
             cause = Refusal(Verdict.HELD, ending.reason) if ending else error
-            await engine.refusing.withdraw(part, cause, {})
+            await withdraw(ctx, claim.record, cause, secrets=tuple(self.note.secrets))
             if isinstance(error, StoreError):
                 raise
             return ending
         finally:
-            self._ledger.disown(part.owner)
-        if number + 1 < len(note.requests):
-            await self._look_again(turn, record, note, note.moved_by(number))
+            ctx.ledger.disown(part.owner)
+        await self._look_again(part.id, number)
         return None
 
-    def _turn(self, record: Record, note: Note, part: Record) -> Turn:
-        """It has the call's address and credential, and none of its action's guards."""
-        if not (access := note.access):
-            api = self._context.policy.apis.get(record.api)
-            if not api or not api.upstreams:
-                raise Refusal(Verdict.BLOCKED, f"The policy has no API {record.api} any more.")
-            request, base = Request("GET", "", "/", Headers()), api.upstreams[0]
-        else:
-            headers = Headers([*map(tuple, access["headers"]), ("Content-Type", FORM)])
-            tokens = encode_form(dict(access["tokens"])).encode()
-            request = Request("POST", access["origin"], access["target"], headers, tokens)
-            route = find_route(self._context.policy, request)
-            api, base = route.api, route.base
-            if (api.name, str(base)) != (record.api, access["base"]):
-                raise Refusal(Verdict.BLOCKED, "The API's upstream has changed since this call.")
-        now, protocol = self._context.store.now(), access.get("protocol")
-        call = Call(part.id, now, record.agent, api.name, request, "POST", "", str(base))
-        call.run, call.identity = record.run, access.get("identity", "")
-        call.operation = Operation(protocol, "", "write", {}) if protocol else None
-        payload, policy = Payload(request, self._context.bounds), self._context.policy.hash
-        undo = api.actions[record.action].undo if record.action in api.actions else None
-        action = Action("", outcome=undo.outcome if undo else api.default_action.outcome)
-        call.inputs = {"secret": note.secrets}  # so that no message quotes them
-        turn = Turn(
-            call, api, action, base, payload, PLAIN, part, Facts(now), policy, [], RunState()
+    def _access(self) -> Access:
+        """The call's own address and credential."""
+        stored, headers = self.note.access, Headers(self.note.access.headers)
+        route = find_route(
+            self.ctx.policy, Request("POST", stored.origin, stored.target, headers.copy())
         )
-        turn.decision = Decision(Verdict.ALLOWED)
-        return turn
+        if (route.api.name, str(route.base)) != (self.record.api, stored.base):
+            raise Refusal(Verdict.BLOCKED, "The API's upstream has changed since this call.")
+        client = headers, stored.tokens, bool(credential(headers, stored.tokens))
+        return Access(route.api, route.base, *client, stored.protocol, stored.target)
 
-    async def _lock_and_check(self, turn: Turn, note: Note, number: int) -> None:
-        """Raises Busy for an unknown call only."""
-        while True:
-            try:
-                await self._engine.locks.take(turn, touched(note))
-                return await self._check(turn, note, number, set())
-            except Busy as busy:
-                if busy.holder.state is State.UNKNOWN:
-                    raise
-                await self._engine.locks.wait_for(turn, busy.holder)
-            except Conflict as conflict:
-                if conflict.key == keys.call(turn.record.id):
-                    raise
-
-    async def _check(self, turn: Turn, note: Note, number: int, skip: set[str]) -> None:
-        policy, call_id = self._context.policy, turn.record.undoes or turn.record.id
-        for fields in note.machines:
-            if machine_name((fields["workflow"], fields["key"])) not in skip:
-                await self._steps.machine_left_by(call_id, Machine(**fields))
-        refs = [ref for ref in note.at_stake(number) if keys.resource_name(ref) not in skip]
-        for ref in refs:
-            if ref.api not in policy.apis or ref.resource not in policy.apis[ref.api].resources:
+    async def _check(self, number: int, skip: Collection[str] = ()) -> Facts:
+        """Raises Changed, unless all that this request rests on is as the call left it."""
+        ctx, note, facts = self.ctx, self.note, Facts(self.ctx.store.now())
+        for machine in note.machines:
+            if workflows.name_of(machine) not in skip:
+                await steps.left_by(ctx, self.record.id, machine)
+        refs = note.refs
+        left = {refs[at]: note.snapshots[at][1] for at in note.at_stake(number)}
+        left = {
+            ref: snapshot for ref, snapshot in left.items() if keys.resource_name(ref) not in skip
+        }
+        for ref in left:
+            if (
+                ref.api not in ctx.policy.apis
+                or ref.resource not in ctx.policy.apis[ref.api].resources
+            ):
                 raise Refusal(
                     Verdict.BLOCKED, f"The policy has no {ref.resource} to check any more."
                 )
-        turn.facts.fetched = await self._engine.refetch.fetch_all(turn, refs)
-        for ref, value in turn.facts.fetched.items():
-            if changes := note.snapshots[ref].changes(value, policy.apis[ref.api].masker):
-                raise Changed(note.scrub(f"{ref} has changed since: {'; '.join(changes[:10])}."))
+        if note.access.base:
+            await state.fetch(ctx, self._access(), left, facts)
+        for ref, value in facts.fetched.items():
+            if changes := left[ref].changes(value, ctx.policy.apis[ref.api].masker):
+                raise Changed(f"{ref} has changed since: {'; '.join(changes[:10])}.")
+        return facts
 
-    async def _commit(self, turn: Turn, note: Note, number: int) -> tuple[Turn, Request]:
-        engine, read, masker = self._engine, note.requests[number], turn.api.masker
-        await engine.beliefs.load(turn)
-        request, message = await engine.own_reads.as_write(turn, read)
-        self._context.exchanges.check_breaker(turn.api, request.origin)
-        operation, now = next(iter(message.operations), None), self._context.store.now()
-        call = replace(turn.call, request=request, operation=operation, sent_at=now)
-        call.method, call.path = request.method, read.path.partition("?")[0]
-        data = next((part for part in (read.json, read.form, read.query) if part), {})
-        call.inputs = {**call.inputs, "args": note.scrub(data) if isinstance(data, dict) else {}}
-        sent = replace(turn, call=call, message=message)
-        request, seen = with_precondition(sent, request), sent.seen()
-        seen["facts"].pop("secret", None)
-        if not self._ledger.lease_holds(turn.record):
-            raise held_up()
-        sent.record = await self._ledger.move(
-            turn.record,
-            State.SENDING,
-            details={"verdict": Verdict.ALLOWED, "attempt": 1, **seen},
-            method=request.method,
-            url=request.origin + masker.target(note.scrub(request.target))[:2000],
-            operation=str(operation or ""),
-            args=masker.mask(call.args),
-            marks=touched(note),
-            sent_at=now,
-            attempts=1,
+    async def _commit(self, claim: Claim, number: int, facts: Facts) -> Committed:
+        """The undo's request is a call of no action, whose only guard is the run's beliefs."""
+        ctx, record, read, access = (
+            self.ctx,
+            self.record,
+            self.note.requests[number],
+            self._access(),
         )
-        if not self._ledger.lease_holds(sent.record):
-            raise held_up()
-        return sent, request
+        api, action = access.api, access.api.actions.get(record.action or "")
+        request, message = await own_requests.as_write(ctx, access.to(api), read)
+        ctx.local(Breakers).check(api, request.origin)
+        who, path = (
+            (claim.record.id, ctx.store.now(), record.agent, api.name),
+            read.path.partition("?")[0],
+        )
+        call = Call(
+            *who,
+            request,
+            request.method,
+            path,
+            str(access.base),
+            record.run,
+            self.note.access.identity,
+        )
+        call.operation, call.sent_at = next(iter(message.operations), None), call.time
+        data = next((part for part in (read.json, read.form, read.query) if part), {})
+        call.inputs = {"args": data if isinstance(data, dict) else {}}
+        plan = Judged(
+            call=call,
+            policy=ctx.policy,
+            api=api,
+            base=access.base,
+            action=Action(
+                "", outcome=(action.undo if action and action.undo else api.default_action).outcome
+            ),
+            payload=Payload(request, ctx.bounds),
+            message=message,
+            guards=(beliefs.GUARD,),
+            secrets=tuple(self.note.secrets),
+            facts=facts,
+        )
+        await beliefs.load(ctx, plan, facts)
+        tx = claim.begin()
+        tx.record.method, tx.record.operation = request.method, str(call.operation or "")
+        tx.record.url = plan.redactor.url(request.origin + request.target)
+        tx.record.resources, tx.record.sent_at = touched(self.note), call.time
+        return await start_sending(ctx, plan, claim, tx)
 
-    async def _look_again(self, turn: Turn, record: Record, note: Note, refs: list[Ref]) -> None:
+    async def _look_again(self, part_id: str, number: int) -> None:
         """So that the next request does not take this one's effect for someone else's change."""
-        part = await self._ledger.get(turn.record.id)
-        if not refs or not part or part.state is not State.APPLIED:
+        ctx, note, record, facts = self.ctx, self.note, self.record, Facts(0)
+        moved = note.moved_by(number) if number + 1 < len(note.requests) else []
+        if (
+            not moved
+            or not (part := await ctx.ledger.get(part_id))
+            or part.state is not State.APPLIED
+        ):
             return
-        with contextlib.suppress(Refusal, EvaluationError):
-            values = await self._engine.refetch.fetch_all(turn, refs)
-            note.snapshots |= {ref: note.snapshots[ref].again(values[ref]) for ref in refs}
-            put = self._engine.undo_notes.put(record.id, note, record.undo_within)
-            with contextlib.suppress(Conflict):
-                await self._context.store.commit(
-                    [Expect(keys.call(record.id), record.version), put]
-                )
-
-
-def touched(note: Note) -> list[str]:
-    """The names of the locks that an undo takes."""
-    machines = [machine_name((fields["workflow"], fields["key"])) for fields in note.machines]
-    return [*map(keys.resource_name, note.snapshots), *machines]
+        with contextlib.suppress(Refusal, EvaluationError, Conflict):
+            refs = note.refs
+            await state.fetch(ctx, self._access(), [refs[at] for at in moved], facts)
+            for at in moved:
+                fields, snapshot = note.snapshots[at]
+                note.snapshots[at] = fields, snapshot.again(facts.fetched[refs[at]])
+            put = undo.put(ctx, record.id, note, record.undo_within)
+            await ctx.store.commit([Expect(keys.call(record.id), record.version), put])
 
 
 def _behind(unknown: Record) -> Ending:

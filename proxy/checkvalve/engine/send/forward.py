@@ -1,228 +1,210 @@
-"""Sends a committed write, and settles it. From here on, no verdict invites a resend."""
+"""Sends a committed call, and relays its reply."""
 
 import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 
-from checkvalve.core.errors import Unreadable
-from checkvalve.core.http import Reply, Request
+from checkvalve.core.errors import StoreError, Unreadable
+from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER
 from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.context import Context
-from checkvalve.engine.delivery import deliver
-from checkvalve.engine.guards.beliefs import Beliefs
-from checkvalve.engine.guards.loops import Loops
-from checkvalve.engine.guards.reply_checks import Checked, Results
-from checkvalve.engine.guards.undo import UndoNotes
+from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.ports import Broken, Client, Nobody, NotSent, Response
-from checkvalve.engine.send.metering import Meter
-from checkvalve.engine.send.outcomes import answer_name, classify
+from checkvalve.engine.send import cancelling, inspection
+from checkvalve.engine.send.cancelling import GiveUp
+from checkvalve.engine.send.outcomes import classify
 from checkvalve.engine.send.relay import Relay, watcher_for
-from checkvalve.engine.send.settle import Result, Settling
-from checkvalve.engine.state import keys
-from checkvalve.engine.state.replies import Replies, Told
-from checkvalve.engine.turn import Turn
-from checkvalve.engine.upstream.exchanges import Silent
-from checkvalve.store.base import Delete
+from checkvalve.engine.send.settle import read_event, settle
+from checkvalve.engine.stages import Committed, Result
+from checkvalve.engine.state.replies import Delivery
+from checkvalve.engine.upstream import exchanges
 from checkvalve.wire.dialects import render
-from checkvalve.wire.protocols.base import Proof
 
 log = logging.getLogger(__name__)
 
 _LATE_REPLY_WAIT = 600.0
-_RETRY_GRACE = 2.0  # for the retry that shows a hang-up to have been a broken connection
 
 
-def reply_lost(call_id: str, cause: str) -> Refusal:
-    return Refusal(
-        Verdict.UNVERIFIED, f"It took effect, but its reply was lost{cause}", about=call_id
+@dataclass(slots=True)
+class Forwarded:
+    result: Result
+    relay: Relay | None = None  # has the reply's last piece; None if no reply came
+    heard_at: float = 0.0
+    late: "asyncio.Task[Response] | None" = (
+        None  # still waits for a reply that did not come in time
     )
 
 
-class Sending:
-    def __init__(
-        self,
-        context: Context,
-        settling: Settling,
-        beliefs: Beliefs,
-        replies: Replies,
-        results: Results,
-        loops: Loops,
-        notes: UndoNotes,
-    ) -> None:
-        self._notes = notes
-        self._results = results
-        self._loops = loops
-        self._context = context
-        self._settling = settling
-        self._beliefs = beliefs
-        self._replies = replies
-        self._cancelled_at: dict[str, float] = {}  # for each call in flight that can be cancelled
+def reply_lost(call_id: str, cause: str) -> Refusal:
+    reason = f"It took effect, but its reply was lost{cause}"
+    return Refusal(Verdict.UNVERIFIED, reason, about=call_id)
 
-    def note_cancellations(self, turn: Turn) -> None:
-        """A server need not answer a cancelled call, so we stop waiting for that."""
-        for name in turn.message.cancels:
-            if (key := f"{turn.call.identity} {name}") in self._cancelled_at:
-                self._cancelled_at[key] = self._context.store.now()
 
-    async def send(self, turn: Turn, request: Request, client: Client) -> Refusal | None:
-        """Raises NotSent and nothing else. Returns what to answer if the agent has no reply yet."""
-        names = [f"{turn.call.identity} {name}" for name in turn.message.names]
-        self._cancelled_at.update(dict.fromkeys(names, math.inf))
-        try:
-            return await self._send(turn, request, client, self._cancellation(turn, client, names))
-        finally:
-            for name in names:
-                self._cancelled_at.pop(name, None)
-
-    async def _send(
-        self, turn: Turn, request: Request, client: Client, cancelled: Callable[[], bool] | None
-    ) -> Refusal | None:
-        try:
-            response = await self._context.exchanges.start(
-                turn.api, request, cancelled, breaker=not turn.call.shadow
-            )
-            return await self._receive(turn, response, client, cancelled)
-        except NotSent:
+async def forward(ctx: Context, sent: Committed, client: Client) -> Forwarded:
+    """Raises NotSent, and nothing else."""
+    try:
+        with cancelling.watching(ctx, sent, client) as give_up:
+            breaker = not sent.call.shadow
+            response = await exchanges.start(ctx, sent.api, sent.request, give_up, breaker=breaker)
+            if 400 <= response.head.status < 500:
+                await _refund_read(ctx, sent)
+            return await _receive(ctx, sent, response, client, give_up)
+    except NotSent as error:
+        if sent.is_tracked or sent.is_write:
             raise
-        except Exception as error:
-            if not isinstance(error, Broken):
-                log.exception("call %s failed after it was sent", turn.call.id)
-            cause = str(error) if isinstance(error, Broken) else "an error in Checkvalve"
-            reason = f"No reply from {turn.api.name}: {cause}."
-            late = error.late if isinstance(error, Silent) else None
-        is_read = turn.call.effect == "read"
-        try:
-            await self._report(turn, Result(State.FAILED if is_read else State.UNKNOWN, reason))
-        except Exception:
-            log.exception("call %s is left to recovery", turn.call.id)
-        if late:
-            self._context.background.spawn(self._await_late(turn, late), drain=False)
-        return Refusal(Verdict.UNKNOWN, reason, status=504 if late else 502, about=turn.call.id)
+        await _refund_read(ctx, sent)
+        return Forwarded(_no_reply(sent, str(error)))
+    except Broken as error:
+        late = error.late if isinstance(error, exchanges.Silent) else None
+        return Forwarded(_no_reply(sent, str(error)), late=late)
+    except Exception:
+        log.exception("call %s failed after it was sent", sent.call.id)
+        return Forwarded(_no_reply(sent, "an error in Checkvalve"))
 
-    def _cancellation(
-        self, turn: Turn, client: Client, names: list[str]
-    ) -> Callable[[], bool] | None:
-        """A write goes on when its agent hangs up, unless that is how its protocol cancels."""
-        if not names:
-            return None
-        by_hanging_up = turn.message.hanging_up_cancels and client.connected
-        context, last_wanted = self._context, self._context.store.now()
 
-        def cancelled() -> bool:
-            nonlocal last_wanted
-            if not by_hanging_up or client.connected or turn.call.id in context.followed:
-                last_wanted = context.store.now()
-            by_message = max(self._cancelled_at.get(name, math.inf) for name in names)
-            return context.store.now() - min(last_wanted, by_message) > _RETRY_GRACE
+def _no_reply(sent: Committed, cause: str) -> Result:
+    reason = sent.redactor.text(f"No reply from {sent.api.name}: {cause}.")
+    return Result(State.UNKNOWN if sent.is_write else State.FAILED, reason, is_logged=True)
 
-        return cancelled
 
-    async def _receive(
-        self,
-        turn: Turn,
-        response: Response,
-        client: Client,
-        cancelled: Callable[[], bool] | None = None,
-    ) -> Refusal | None:
-        context, record, message, head = self._context, turn.record, turn.message, response.head
-        is_checked = self._results.needs_whole(turn, head)
-        watcher = watcher_for(message, head, is_checked)
-        meter = (
-            Meter(context, self._results, turn, head)
-            if not is_checked and Meter.wanted(turn, head)
-            else None
+async def _refund_read(ctx: Context, sent: Committed) -> None:
+    """The ledger does this for a call that has a record."""
+    if not sent.is_tracked and not sent.problem:
+        await ctx.commit_once(sent.call.id, [charge.refund() for charge in sent.record.charges])
+
+
+def _is_kept(sent: Committed, is_checked: bool) -> bool:
+    """Whether anything needs the reply once it has passed."""
+    has_answer = sent.call.operation and not sent.call.operation.plumbing and not sent.problem
+    return bool(sent.is_tracked or is_checked or has_answer or sent.views or sent.action.remember)
+
+
+async def _receive(
+    ctx: Context, sent: Committed, response: Response, client: Client, give_up: GiveUp = None
+) -> Forwarded:
+    head, message, operation = response.head, sent.message, sent.call.operation
+    result = Result(State.APPLIED, status=head.status, is_logged=bool(sent.problem))
+    is_checked = inspection.needs_whole(sent, head)
+    is_kept = _is_kept(sent, is_checked)
+    watcher = watcher_for(message, head, is_checked) if is_kept else None
+    # An MCP session's stream may rightly be silent for as long as the session lasts.
+    is_patient = operation and operation.plumbing and not sent.is_tracked
+    relay = Relay(
+        response,
+        client,
+        math.inf if is_patient else sent.api.timeout,
+        ctx.bounds.size if is_kept else 0,
+        watcher,
+        give_up,
+        None if is_checked else inspection.stream_reader(ctx, sent, head, result),
+        capped=is_checked and not (sent.action.only_summarises or sent.call.shadow),
+    )
+    proves_by_body = sent.is_tracked and (message.proves_by_body or sent.action.outcome.reads_body)
+    if relay.is_small or ((is_checked or proves_by_body) and not watcher):
+        await relay.gather()
+    # A watched stream passes live, so its head leaves before its outcome is known.
+    is_judged_first = (sent.is_tracked or is_checked) and (watcher is None or relay.is_small)
+    if is_judged_first:
+        await _judge(ctx, sent, relay, result, is_checked)
+    if not (is_kept or result.is_logged or relay.whole or relay.is_small or relay.broken):
+        ctx.background.spawn(ctx.store.commit(read_event(ctx, sent, result)))  # it may never end
+        result.is_logged = True
+    verdict = Verdict.UNKNOWN if _is_unknown(sent, result) else Verdict.ALLOWED
+    await relay.pump(verdict, sent.call.id, withhold=bool(result.withheld))
+    if not is_judged_first:
+        await _judge(ctx, sent, relay, result, is_checked)
+    result.reply, result.awaited = relay.whole, client.connected
+    result.checksum = None if relay.broken and not sent.is_write else relay.checksum
+    result.is_logged |= relay.can_refuse and not result.withheld  # its refusal will be
+    if sent.is_tracked and result.reply:
+        with contextlib.suppress(Unreadable):
+            result.to_replay = message.to_store(result.summary or result.reply, ctx.bounds)
+            result.made = sent.answer(ctx, result.reply).value if sent.record.read_back else None
+    return Forwarded(result, relay, ctx.store.now())
+
+
+async def _judge(
+    ctx: Context, sent: Committed, relay: Relay, result: Result, is_checked: bool
+) -> None:
+    result.reply = relay.whole
+    if sent.is_tracked or is_checked or sent.action.remember:
+        classify(ctx, sent, relay.head, result)
+    # An error that the upstream reports is no result, and passes as it is.
+    if is_checked and (result.state is State.APPLIED or not (sent.is_write or result.reply)):
+        await inspection.inspect(ctx, sent, result)
+
+
+def _is_unknown(sent: Committed, result: Result) -> bool:
+    """A resend that is rejected says nothing about the first attempt."""
+    return result.state is State.UNKNOWN or (
+        result.state is State.FAILED and sent.record.attempts > 1
+    )
+
+
+async def deliver(
+    ctx: Context, sent: Committed, forwarded: Forwarded, client: Client
+) -> Refusal | None:
+    """Gives the agent the reply's end, its summary, or word that it was withheld.
+
+    Returns a refusal if the agent has had nothing yet.
+    """
+    result, relay, call_id, message = forwarded.result, forwarded.relay, sent.call.id, sent.message
+    if forwarded.late and sent.is_tracked:
+        ctx.background.spawn(_await_late(ctx, sent, forwarded.late), drain=False)
+    elif forwarded.late:
+        forwarded.late.cancel()
+    lost = Refusal(
+        Verdict.UNKNOWN, result.reason, status=504 if forwarded.late else 502, about=call_id
+    )
+    if not sent.is_tracked and (relay is None or (relay.can_refuse and not result.withheld)):
+        reason = _no_reply(sent, relay.broken).reason if relay else result.reason
+        return (
+            Refusal(Verdict.UNKNOWN, reason, status=502)
+            if sent.is_write
+            else Refusal(Verdict.UNAVAILABLE, reason)
         )
-        relay = Relay(
-            response,
-            client,
-            turn.api.timeout,
-            context.bounds.size,
-            watcher,
-            cancelled,
-            meter.feed if meter else None,
-            capped=is_checked and not (turn.action.only_summarises or turn.call.shadow),
+    if relay is None or (relay.can_refuse and _is_unknown(sent, result)):
+        return lost
+    if result.withheld:
+        reply = render(
+            Refusal(Verdict.UNVERIFIED, result.withheld), call_id, sent.api.dialect, message
         )
-        needs_body = is_checked or message.proves_by_body or turn.action.outcome.reads_body
-        if relay.is_small or (needs_body and not watcher):
-            await relay.gather()
-        # A live reply's head leaves before its outcome is known.
-        is_live = watcher is not None and not relay.is_small
-        proof, checked = Proof(State.APPLIED), Checked()
-        if not is_live:
-            proof, checked = await self._judge(turn, relay, is_checked)
-        unknown = proof.state is State.UNKNOWN or (
-            proof.state is State.FAILED and record.attempts > 1
-        )
-        await relay.pump(
-            Verdict.UNKNOWN if unknown else Verdict.ALLOWED,
-            record.id,
-            withhold=bool(checked.problem),
-        )
-        if is_live:
-            proof, checked = await self._judge(turn, relay, is_checked)
-        if meter:
-            await meter.close()
-        heard_at = context.store.now()
-        result = self._result(turn, proof, checked, relay, client)
-        if turn.call.effect == "read" and client.connected and not checked.problem:
-            await self._believe(turn, relay, result)
-        if proof.state is State.APPLIED:
-            await self._notes.take(turn, relay.whole, checked)
-        await self._report(turn, result, relay.whole if proof.state is State.APPLIED else None)
-
-        if relay.can_refuse and proof.state is State.APPLIED and not checked.problem:
-            return reply_lost(record.id, f": {relay.broken}.")
-        lost = Refusal(Verdict.UNKNOWN, proof.detail, status=502, about=record.id)
-        if relay.can_refuse and unknown:
-            return lost
-        last_words = None
-        if relay.is_cut_short and proof.state is State.UNKNOWN:
-            last_words = message.last_words(relay.whole, render(lost, record.id, asked=message))
-        if await deliver(turn, relay, checked, last_words) and proof.state is State.APPLIED:
-            self._replies.note_told(record, Told(turn.call.run, heard_at))
+        await relay.replace_with(reply, Verdict.UNVERIFIED, call_id, message)
         return None
+    if relay.can_refuse and result.state is State.APPLIED:
+        return reply_lost(call_id, f": {relay.broken}.")
+    if result.summary:
+        is_delivered = await relay.replace_with(result.summary, Verdict.ALLOWED, call_id, message)
+    elif relay.is_cut_short and result.state is State.UNKNOWN:
+        is_delivered = await relay.finish(
+            message.last_words(relay.whole, render(lost, call_id, asked=message))
+        )
+    else:
+        is_delivered = await relay.finish()
+    if is_delivered and sent.is_tracked and result.state is State.APPLIED:
+        ctx.replies.note_delivery(sent.record, Delivery(sent.call.run, forwarded.heard_at))
+    return None
 
-    async def _judge(self, turn: Turn, relay: Relay, is_checked: bool) -> tuple[Proof, Checked]:
-        proof = classify(turn, relay.head, relay.whole, self._context.bounds)
-        if is_checked and proof.state is State.APPLIED:
-            return proof, await self._results.check(turn, relay.whole)
-        return proof, Checked()
 
-    def _result(
-        self, turn: Turn, proof: Proof, checked: Checked, relay: Relay, client: Client
-    ) -> Result:
-        bounds = self._context.bounds
-        result = Result(proof.state, proof.detail, relay.head.status, None, client.connected)
-        result.quiet, result.continues, result.checked = proof.quiet, proof.continues, checked
-        if proof.state is not State.UNKNOWN:
-            answer = Verdict.UNVERIFIED if checked.problem else answer_name(turn, relay, bounds)
-            result.notes = self._loops.note(turn, answer)
-        if whole := relay.whole:
-            with contextlib.suppress(Unreadable):
-                result.reply = turn.message.to_store(checked.summary or whole, bounds)
-                if turn.record.read_back:
-                    result.made = turn.message.answer(whole, bounds, turn.call.operation).value
-        return result
+async def _await_late(ctx: Context, sent: Committed, late: "asyncio.Task[Response]") -> None:
+    with contextlib.suppress(Broken, NotSent, TimeoutError):
+        async with asyncio.timeout(max(_LATE_REPLY_WAIT, sent.api.timeout)):
+            response = await late
+        await settle(ctx, sent, (await _receive(ctx, sent, response, Nobody())).result)
 
-    async def _believe(self, turn: Turn, relay: Relay, result: Result) -> None:
-        """A read that came this way shows the agent as much as any other."""
-        if relay.whole and (beliefs := await self._beliefs.from_read(turn, relay.whole)):
-            grounded = Delete(keys.blind_writes(turn.call.run))
-            result.notes = [*result.notes, *self._beliefs.puts(beliefs), grounded]
-            result.checked.details["beliefs"] = list(beliefs)
 
-    async def _report(self, turn: Turn, result: Result, reply: Reply | None = None) -> None:
-        """If the store is down, the agent still gets its reply and the record follows later."""
-        if result.state is not State.FAILED and not result.checked.problem:
-            result.moved = await self._beliefs.after_write(turn, result.checked.after, reply)
-        sent = turn.record
-        await self._context.background.persist(lambda: self._settling.report(sent, result))
-
-    async def _await_late(self, turn: Turn, late: "asyncio.Task[Response]") -> None:
-        with contextlib.suppress(Broken, NotSent, TimeoutError):
-            async with asyncio.timeout(max(_LATE_REPLY_WAIT, turn.api.timeout)):
-                response = await late
-            await self._receive(turn, response, Nobody())
+async def upgrade(ctx: Context, sent: Committed, client: Client) -> Refusal | None:
+    """Relays a WebSocket. Its messages are not checked, so it is logged before it opens."""
+    stamp = {VERDICT_HEADER: Verdict.ALLOWED.value, CALL_HEADER: sent.call.id}
+    try:
+        await ctx.store.commit(read_event(ctx, sent, Result(State.APPLIED, status=101)))
+        sent.unsaved.clear()
+        await client.relay_websocket(exchanges.with_credentials(sent.api, sent.request), stamp)
+    except NotSent as error:
+        return Refusal(Verdict.UNAVAILABLE, _no_reply(sent, str(error)).reason)
+    except (StoreError, Unreadable) as error:
+        return refusal_for(error)
+    return None

@@ -1,59 +1,49 @@
-"""What a reply proves about a write."""
-
-import contextlib
-import zlib
-from dataclasses import replace
+"""What a reply proves about a call."""
 
 from checkvalve.core.errors import Unreadable
-from checkvalve.core.http import Bounds, Reply
-from checkvalve.core.ids import digest
+from checkvalve.core.http import Reply
 from checkvalve.core.lifecycle import State
-from checkvalve.engine.send.relay import Relay
-from checkvalve.engine.turn import Turn
-from checkvalve.policy.expressions import EvaluationError
-from checkvalve.wire.credentials import key_headers
-from checkvalve.wire.protocols.base import Answer, Proof
+from checkvalve.core.values import Redacted
+from checkvalve.engine.context import Context
+from checkvalve.engine.stages import Committed, Result
+from checkvalve.policy.expressions import FAILURES
+from checkvalve.wire.protocols.base import Answer
 
 
-def classify(turn: Turn, head: Reply, whole: Reply | None, bounds: Bounds) -> Proof:
-    """The outcome, with the reason as its detail if it is not applied."""
-    answered = f"{turn.api.name} answered {head.status}"
+def classify(ctx: Context, sent: Committed, head: Reply, result: Result) -> None:
+    """Sets the result's state, and its reason unless it is applied."""
+    answered = f"{sent.api.name} answered {head.status}"
     try:
-        proof = turn.message.proof(head, whole, bounds)
-        state = _by_policy(turn, proof.state, head, whole, bounds)
-    except (EvaluationError, Unreadable) as error:
-        state = State.FAILED if turn.call.effect == "read" else State.UNKNOWN
-        return Proof(state, _scrubbed(turn, f"{answered}. {error}"))
-    if state is State.APPLIED:
-        return Proof(state)
-    if turn.call.effect == "read":  # it has no effect that could be unknown
-        state = State.FAILED
-    reason = f"{answered}: {proof.detail}." if proof.detail else f"{answered}."
-    return replace(proof, state=state, detail=_scrubbed(turn, reason))
-
-
-def _scrubbed(turn: Turn, text: str) -> str:
-    """An upstream's error may quote the request, credential and all."""
-    given = [value for _, value in key_headers(turn.call.request.headers)]
-    tokens = [
-        value.split()[-1] for value in (*given, *(turn.api.credentials or {}).values()) if value
-    ]
-    return str(turn.api.masker.scrub(text, [turn.call.inputs, {"token": tokens}]))
+        proof = sent.message.proof(head, result.reply, ctx.bounds)
+        result.state = _by_policy(ctx, sent, proof.state, head, result.reply)
+    except FAILURES as error:
+        result.state, reason = State.UNKNOWN, f"{answered}. {sent.redactor.error(error)}"
+    else:
+        if result.state is State.APPLIED:
+            return
+        result.quiet, result.continues = proof.quiet, proof.continues
+        # An upstream's error may quote the request, credential and all.
+        reason = (
+            f"{answered}: {sent.redactor.text(proof.detail)}." if proof.detail else f"{answered}."
+        )
+    result.reason = Redacted(reason)
+    if not sent.is_write:  # it has no effect that could be unknown
+        result.state = State.FAILED
 
 
 def _by_policy(
-    turn: Turn, default: State, head: Reply, whole: Reply | None, bounds: Bounds
+    ctx: Context, sent: Committed, default: State, head: Reply, whole: Reply | None
 ) -> State:
-    outcome = turn.action.outcome
-    if not outcome.expressions or turn.call.effect == "read":
+    outcome = sent.action.outcome
+    if not outcome.expressions or not sent.is_write:
         return default
     if not outcome.reads_body:
         answer = Answer(head)
     elif whole is None:
         raise Unreadable("Its body was cut short or is too large.")
     else:
-        answer = turn.message.answer(whole, bounds, turn.call.operation)
-    scope = {**turn.scope(), **answer.scope()}
+        answer = sent.answer(ctx, whole)
+    scope = {**sent.scope(), **answer.scope()}
     says_applied = outcome.applied.holds(scope) if outcome.applied else None
     says_failed = outcome.failed.holds(scope) if outcome.failed else None
     # A condition that the policy gives and that holds outranks the other one's default.
@@ -62,18 +52,3 @@ def _by_policy(
     if applied == failed:
         return State.UNKNOWN
     return State.APPLIED if applied else State.FAILED
-
-
-def answer_name(turn: Turn, relay: Relay, bounds: Bounds) -> str:
-    """Equal for two replies that say the same, whatever their ids."""
-    if turn.call.operation and (whole := relay.whole):
-        with contextlib.suppress(Unreadable):
-            return reply_name(turn, whole, bounds)
-    return f"{relay.head.status}:{relay.checksum:x}"
-
-
-def reply_name(turn: Turn, reply: Reply, bounds: Bounds) -> str:
-    if not turn.call.operation or not turn.message.proves_by_body:
-        return f"{reply.status}:{zlib.crc32(reply.body):x}"
-    said = [turn.message.answer(reply, bounds, op).body for op in turn.message.operations]
-    return digest(reply.status, said)[:16]

@@ -6,10 +6,11 @@ import zlib
 from collections.abc import Awaitable, Callable
 
 from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER, Reply, media_type
-from checkvalve.core.verdicts import Verdict
+from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.ports import Broken, Client, Response
 from checkvalve.engine.upstream.exchanges import CANCELLED, LOOK_EVERY
-from checkvalve.wire.protocols.base import Message, Watcher
+from checkvalve.wire.dialects import render
+from checkvalve.wire.protocols.base import PLAIN, Message, Watcher
 
 _SMALL = 64 * 1024
 _BLANK_LINES = (b"\n\n", b"\r\n\r\n", b"\r\r")
@@ -22,6 +23,13 @@ def stamped(reply: Reply, verdict: Verdict, call_id: str) -> Reply:
     headers[VERDICT_HEADER] = verdict.value
     headers[CALL_HEADER] = call_id
     return Reply(reply.status, headers, reply.body, reply.reason)
+
+
+def refusal_reply(
+    refusal: Refusal, call_id: str, dialect: str = "generic", asked: Message = PLAIN
+) -> Reply:
+    about = refusal.about or call_id
+    return stamped(render(refusal, about, dialect, asked), refusal.verdict, about)
 
 
 def watcher_for(message: Message, head: Reply, is_checked: bool) -> Watcher | None:

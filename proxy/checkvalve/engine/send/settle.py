@@ -1,174 +1,75 @@
-"""Records how a write ended, whoever learnt it: its owner, a read-back, or a person."""
+"""Stores how a call ended, whoever learnt it: its own process, a read-back, or a person."""
 
 import logging
-from dataclasses import dataclass, field, replace
-from typing import Any
 
-from checkvalve.core.http import Reply
-from checkvalve.core.ids import digest
-from checkvalve.core.lifecycle import LOCKING, State
-from checkvalve.core.verdicts import Refusal, Verdict
+from checkvalve.core.lifecycle import State
+from checkvalve.core.values import Redacted
+from checkvalve.core.verdicts import Verdict
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards.beliefs import Beliefs, Sealable
-from checkvalve.engine.guards.reply_checks import Checked, Results
+from checkvalve.engine.guards import beliefs
+from checkvalve.engine.guards.registry import GUARDS
+from checkvalve.engine.stages import Committed, Result
 from checkvalve.engine.state import keys
-from checkvalve.engine.state.ledger import micros
-from checkvalve.engine.state.records import Record
-from checkvalve.engine.state.replies import Replies
-from checkvalve.eventlog import events
-from checkvalve.store.base import Conflict, Op, Put, Raise
+from checkvalve.engine.state.records import NO_REASON, Pending, Record
+from checkvalve.engine.state.transaction import Transaction
+from checkvalve.store.base import Conflict, Op
 
 log = logging.getLogger(__name__)
 
 _FIRST_READ_BACK = 1.0
 _FAILED_REPLY_TTL = 600.0  # only for the equal calls that were waiting
-_LONGEST_OUTAGE_PAUSE = 10.0
 
 
-@dataclass
-class Result:
-    state: State
-    reason: str = ""
-    status: int = 0
-    reply: Reply | None = None
-    awaited: bool = False
-    moved: Sealable = field(default_factory=dict)
-    continues: bool = False
-    made: Any = None  # the reply's data, where the action has a read-back
-    quiet: bool = False
-    checked: Checked = field(default_factory=Checked)
-    notes: list[Op] = field(default_factory=list)
+async def settle(ctx: Context, sent: Committed, result: Result) -> None:
+    """If the store is down, the agent still gets its reply, and the record follows later."""
+    await ask_guards(ctx, sent, result)
+    if sent.is_tracked:
+        await ctx.background.persist(lambda: _report(ctx, sent.record, result))
+        return
+    # What the agent's next call may depend on is stored before it has the reply's end.
+    await ctx.commit_once(f"{sent.call.id}:result", result.if_applied)
+    ops = result.ops if result.is_logged else [*result.ops, *read_event(ctx, sent, result)]
+    if result.seen:
+        await beliefs.save(ctx, result.seen, ops)
+    elif ops:
+        ctx.background.spawn(ctx.store.commit(ops))
 
 
-def item_name(item: Any) -> str:
-    """Names a thing that a write made, so that no read-back takes it for another call's."""
-    return digest(str(item["id"]) if _has_id(item) else [item])
+async def ask_guards(ctx: Context, sent: Committed, result: Result) -> None:
+    for guard in sent.guards:
+        if guard.settle:
+            await guard.settle(ctx, sent, result)
 
 
-def _has_id(item: Any) -> bool:
-    return isinstance(item, dict) and item.get("id") is not None
+def read_event(ctx: Context, sent: Committed, result: Result) -> list[Op]:
+    event = sent.record.event("read", ctx.store.now())
+    event.verdict = Verdict.ALLOWED
+    sent.describe(event, sent.record)
+    result.describe(event)
+    return [*sent.unsaved, sent.record.log(event)]
 
 
-def _things_in(data: Any) -> list[Any]:
-    if isinstance(data, dict) and "id" not in data:  # wrapped, as in {"data": {"id": 1}}
-        return [data, *(item for item in data.values() if isinstance(item, dict))]
-    return [] if data is None else [data]
-
-
-class Settling:
-    def __init__(
-        self, context: Context, beliefs: Beliefs, replies: Replies, results: Results
-    ) -> None:
-        self._results = results
-        self._context = context
-        self._ledger = context.ledger
-        self._beliefs = beliefs
-        self._replies = replies
-
-    async def settle(
-        self, record: Record, result: Result, ops: list[Op] | None = None, **details: Any
-    ) -> Record:
-        """Raises Conflict if the record has moved."""
-        ops = [*(ops or ()), *result.notes]
-        changes: dict[str, Any] = {"reason": result.reason, "awaited": result.awaited}
-        if result.status:
-            changes["status"] = details["status"] = result.status
-        if result.state is State.APPLIED:
-            ops += await self._results.effects(record, result.checked)
-            details |= result.checked.details
-            if problem := result.checked.problem:
-                # The agent has not seen it, so its beliefs stay where they were.
-                result = replace(result, reply=None, moved={})
-                record = record.changed(verdict=Verdict.UNVERIFIED)
-                changes["reason"], details["verdict"] = problem, Verdict.UNVERIFIED
-            ops += await self._when_applied(record, result)
-        elif result.state is State.FAILED and result.reply:
-            ttl = record.keep if record.expires_at else _FAILED_REPLY_TTL
-            ops.append(self._replies.seal(record, result.reply, ttl))
-        elif result.state is State.UNKNOWN:
-            now = self._context.store.now()
-            changes |= {"unknown_at": now, "quiet": result.quiet and not record.unknown_at}
-            changes["due_at"] = now + _FIRST_READ_BACK if record.read_back else 0.0
-            if result.moved:
-                ops.append(self._beliefs.defer(record, result.moved))
-                changes["sealed"] = sorted({*record.sealed, keys.moves(record.id)})
-            if record.state is State.UNKNOWN:
-                return await self._ledger.update(record, ops, **changes)
-        return await self._ledger.move(record, result.state, ops, details, **changes)
-
-    async def _when_applied(self, record: Record, result: Result) -> list[Op]:
-        ops = self._beliefs.puts(result.moved)
-        if not result.moved and not record.verdict and keys.moves(record.id) in record.sealed:
-            ops = await self._beliefs.deferred(record)
-        if result.reply:
-            ops.append(self._replies.seal(record, result.reply, record.keep))
-        if record.read_back:
-            owner = record.id.encode()
-            made = _things_in(result.made)
-            if not any(map(_has_id, made)):
-                now = micros(self._context.store.now())
-                ops.append(Raise(keys.unowned_item(record.read_back), now, record.keep))
-            ops += [
-                Put(keys.item_owner(record.read_back, item_name(i)), owner, record.keep)
-                for i in made
-            ]
-        return ops
-
-    async def report(self, sent: Record, result: Result) -> None:
-        """The owner's own news, which may come after others have moved the call on."""
-        if sent.attempts > 1 and result.state is State.FAILED:
-            result = Result(State.UNKNOWN, f"On a resend, {result.reason}", result.status)
-        record: Record | None = sent
-        while record and _may_report(sent, record, result):
-            try:
-                if result.continues and result.state is State.FAILED and record.on_retry:
-                    await self.return_to_approved(record, "", 0)  # the pass is for the whole call
-                else:
-                    await self.settle(record, result)
-                return
-            except Conflict:
-                record = await self._ledger.get(sent.id)
-        if record and result.state not in (record.state, State.UNKNOWN):
-            log.warning("call %s is %s, but its reply says %s", sent.id, record.state, result.state)
-            late = {"outcome": result.state, "status": result.status}
-            now = self._context.store.now()
-            await self._context.store.commit([events.append("late_reply", record, now, late)])
-
-    async def withdraw(self, mine: Record, refusal: Refusal, details: dict[str, Any]) -> None:
-        """Ends an attempt that sent nothing. It reads first, as a failed commit may have landed."""
-        while (record := await self._ledger.get(mine.id)) and record.owner == mine.owner:
-            if record.state not in LOCKING:
-                return
-            try:
-                await self._withdraw(record, refusal, details)
-                return
-            except Conflict:
-                continue
-
-    async def _withdraw(self, record: Record, refusal: Refusal, details: dict[str, Any]) -> None:
-        if record.attempts > 1:
-            await self.settle(record, Result(State.UNKNOWN, f"No resend: {refusal.reason}"))
-        elif record.expires_at and refusal.verdict is Verdict.UNAVAILABLE:
-            pause = min(2.0**record.outages, _LONGEST_OUTAGE_PAUSE)
-            await self.return_to_approved(record, refusal.reason, pause)
-        else:
-            state = State.REFUSED if record.state is State.CLAIMED else State.FAILED
-            details = {**details, "verdict": refusal.verdict}
-            await self._ledger.move(
-                record, state, (), details, reason=refusal.reason, verdict=refusal.verdict
-            )
-
-    async def return_to_approved(self, record: Record, reason: str, pause: float) -> None:
-        await self._ledger.move(
-            record,
-            State.APPROVED,
-            reason=reason,
-            due_at=record.expires_at if record.on_retry else self._context.store.now() + pause,
-            outages=min(record.outages + 1, 10),
-            attempts=0,
-            sent_at=0.0,
-            unknown_at=0.0,
-        )
+async def _report(ctx: Context, sent: Record, result: Result) -> None:
+    """The owner's own news, which may come after others have moved the call on."""
+    if sent.attempts > 1 and result.state is State.FAILED:
+        result = Result(State.UNKNOWN, Redacted(f"On a resend, {result.reason}"), result.status)
+    record: Record | None = sent
+    while record and _may_report(sent, record, result):
+        try:
+            if result.continues and result.state is State.FAILED and record.on_retry:
+                await return_to_approved(
+                    ctx, record
+                )  # the approval is for all of the call's rounds
+            else:
+                await store_outcome(ctx, ctx.ledger.begin(record), result)
+            return
+        except Conflict:
+            record = await ctx.ledger.get(sent.id)
+    if record and result.state not in (record.state, State.UNKNOWN):
+        log.warning("call %s is %s, but its reply says %s", sent.id, record.state, result.state)
+        event = record.event("late_reply", ctx.store.now())
+        event.outcome, event.status = result.state, result.status
+        await ctx.store.commit([record.log(event)])
 
 
 def _may_report(sent: Record, record: Record, result: Result) -> bool:
@@ -176,3 +77,62 @@ def _may_report(sent: Record, record: Record, result: Result) -> bool:
         return record.state in (State.SENDING, State.UNKNOWN)
     # Another attempt was made since: this one's success still counts, its failure does not.
     return record.state is State.UNKNOWN and result.state is State.APPLIED
+
+
+async def store_outcome(
+    ctx: Context,
+    tx: Transaction,
+    result: Result,
+    reviewer: str | None = None,
+    note: str | None = None,
+) -> Record:
+    """Raises Conflict if the record has moved."""
+    record = tx.record
+    tx.add(*result.ops, *beliefs.puts(ctx, result.seen))
+    record.awaited, record.status = result.awaited, result.status or record.status
+    if result.state is State.APPLIED:
+        await _apply(ctx, tx, result)
+    elif result.state is State.FAILED and result.to_replay:
+        ttl = record.keep if record.expires_at else _FAILED_REPLY_TTL
+        tx.add(ctx.replies.seal(record, result.to_replay, ttl))
+    record.reason = result.withheld or result.reason
+    if record.state is not result.state:  # a late reply may leave it unknown
+        event = tx.move(result.state, result.withheld or result.reason)
+        result.describe(event)
+        event.reviewer, event.note = reviewer, note
+    if result.state is State.UNKNOWN:
+        record.quiet, record.unknown_at = result.quiet and not record.unknown_at, tx.now
+        record.due_at = tx.now + _FIRST_READ_BACK if record.read_back else 0.0
+        beliefs.defer(ctx, tx, result.moved)
+    return await ctx.ledger.commit(tx)
+
+
+async def _apply(ctx: Context, tx: Transaction, result: Result) -> None:
+    record, key = tx.record, keys.pending(tx.record.id)
+    if key in record.sealed:
+        tx.pending = await ctx.unseal(key, Pending) or tx.pending
+    tx.add(*result.if_applied)
+    for guard in GUARDS:
+        if guard.applied:
+            await guard.applied(ctx, tx, result)
+    if result.withheld:
+        record.verdict = Verdict.UNVERIFIED
+    elif result.to_replay:
+        tx.add(ctx.replies.seal(record, result.to_replay, record.keep))
+
+
+async def return_to_approved(
+    ctx: Context, record: Record, pause: float = 0.0, reason: Redacted = NO_REASON
+) -> None:
+    """For a call that was let go, and has sent nothing. It is tried again after the pause."""
+    tx = ctx.ledger.begin(record)
+    tx.move(State.APPROVED, reason)
+    again = tx.record
+    again.due_at = record.expires_at if record.on_retry else tx.now + pause
+    again.outages, again.attempts = min(record.outages + 1, 10), 0
+    again.sent_at = again.unknown_at = 0.0
+    if (
+        record.approved
+    ):  # it needs no place in a queue: it is stale if what its reviewer saw changes
+        again.resources = []
+    await ctx.ledger.commit(tx)

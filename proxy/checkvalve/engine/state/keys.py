@@ -1,7 +1,7 @@
 """The names in the store. They are part of its format."""
 
 from checkvalve.core.ids import digest
-from checkvalve.core.verdicts import Ref
+from checkvalve.core.verdicts import MachineId, Ref
 
 DUE = "due"  # index: calls, by the time at which recovery must look at them
 QUEUE = "queue"  # index: calls that wait for a person, by age
@@ -11,7 +11,6 @@ STATES = "states"  # index: every `WORKFLOW STATE` that a machine has been in
 DEADLINES = "deadlines"  # index: machines, by when their state's time is up
 OVERDUE = "overdue"  # index: machines past a deadline that leads nowhere
 ROLLBACKS = "rollbacks"  # index: runs that are being rolled back, by when to take that over
-OPERATORS = "*"  # the log's tag for events that are no call's
 
 
 def call(call_id: str) -> str:
@@ -31,7 +30,7 @@ def moves(call_id: str) -> str:
     return f"moves:{call_id}"
 
 
-def told(call_id: str, run: str = "") -> str:
+def delivery(call_id: str, run: str = "") -> str:
     """When the reply first reached any agent; with a run, when it first reached that other run."""
     return f"told:{call_id}:{run}"
 
@@ -50,6 +49,20 @@ def client_key(name: str) -> str:
 
 def lock(name: str) -> str:
     return f"lock:{name}"
+
+
+def waiters(name: str) -> str:
+    """An index of the calls that wait for a lock, by their time of arrival."""
+    return f"waiters:{name}"
+
+
+def had_waiters(name: str) -> str:
+    """Where this is absent, nobody waits for that lock, and the index need not be asked."""
+    return f"waited:{name}"
+
+
+def machine_name(machine: MachineId) -> str:
+    return digest("machine", *machine)[:24]
 
 
 def resource_name(ref: Ref) -> str:
@@ -75,7 +88,7 @@ def unowned_item(read_back: str) -> str:
     return f"unowned:{read_back}"
 
 
-def seat(name: str) -> str:
+def assigned_run(name: str) -> str:
     """The run of an agent that names none."""
     return f"seat:{name}"
 

@@ -2,20 +2,21 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from checkvalve.core.lifecycle import LOCKING, OPEN, OWNED, State, check_transition
+import msgspec
+
+from checkvalve.core.lifecycle import LOCKING, OPEN, OWNED, State
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.records import Record
-from checkvalve.eventlog import events
-from checkvalve.store.base import Charge, Conflict, Delete, Expect, Index, Op, Put, Raise, Store
+from checkvalve.engine.state.transaction import Transaction
+from checkvalve.store.base import Conflict, Delete, Expect, Index, Op, Put, Raise, Store
 
 # With one sweep a second, a dead owner's calls move on within 15 seconds.
 LEASE = 8.0
 RENEW_EVERY = 2.0
-MARK_TTL = 600.0  # marks matter for one minute
+LAST_WRITE_TTL = 600.0  # the time of a last write matters for one minute
 
 
 @dataclass
@@ -23,20 +24,15 @@ class _Lease:
     call_id: str
     version: str
     until: float
-    lapsed: bool = False  # once true it stays so: what was fetched before a pause is old
+    lapsed: bool = False  # stays true after a renewal, as what was fetched before the pause is old
 
 
 def micros(seconds: float) -> int:
     return int(seconds * 1e6)
 
 
-def is_freeze(error: Exception) -> bool:
-    """Whether a commit failed because its run had been frozen meanwhile."""
-    return isinstance(error, Conflict) and error.key.startswith(keys.frozen(""))
-
-
 class Ledger:
-    """Every save expects the version that it started from, which no former owner can have."""
+    """Every commit expects the record's version, so a process that was replaced cannot write."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -49,53 +45,45 @@ class Ledger:
         entries = await self._store.read([keys.call(call_id) for call_id in call_ids])
         return [entry and Record.decode(entry) for entry in entries]
 
+    async def queued(self) -> AsyncIterator[Record]:
+        """The calls that wait for a person, the oldest first."""
+        ids = [call_id for call_id, _ in await self._store.members(keys.QUEUE, limit=2**31)]
+        for start in range(0, len(ids), 500):
+            for record in await self.get_many(ids[start : start + 500]):
+                if record and record.is_queued:
+                    yield record
+
     async def next_version(self, record: Record, timeout: float) -> Record | None:
         await self._store.wait(keys.call(record.id), record.version, timeout)
         return await self.get(record.id)
 
-    async def move(
-        self,
-        record: Record,
-        state: State,
-        ops: Sequence[Op] = (),
-        details: dict[str, Any] | None = None,
-        **changes: Any,
-    ) -> Record:
-        """Makes a transition and logs it. Raises Conflict if the record has moved meanwhile."""
-        check_transition(record.state, state)
-        now = self._store.now()
-        moved = record.changed(**{"state": state, "reason": "", "due_at": 0.0, **changes})
-        if state not in LOCKING:
-            moved.locks = []
-        if state in (State.FAILED, State.APPROVED):
-            ops = [*ops, *(Charge(*charge).refund() for charge in record.charges)]
-            moved.charges = []
-        if state not in OPEN:
-            moved.settled_at, moved.args = now, {}
-        if state is not State.CLAIMED:
-            ops = [*ops, events.transition(moved, now, details)]
-        return await self._save(record, moved, ops, now)
-
-    async def update(self, record: Record, ops: Sequence[Op] = (), **changes: Any) -> Record:
-        return await self._save(record, record.changed(**changes), ops, self._store.now())
+    def begin(self, record: Record) -> Transaction:
+        return Transaction(record, self._store.now())
 
     async def surface(self, record: Record) -> None:
         """An unknown call that has come into another's way needs a person now."""
         if record.quiet:
+            tx = self.begin(record)
+            tx.record.quiet = False
             with contextlib.suppress(Conflict):
-                await self.update(record, quiet=False)
+                await self.commit(tx)
 
-    async def _save(self, old: Record, new: Record, ops: Sequence[Op], now: float) -> Record:
+    async def commit(self, tx: Transaction) -> Record:
+        """Raises Conflict if the record has moved meanwhile, or another expectation fails."""
+        new, now = tx.record, self._store.now()
         if new.state in OWNED:
             new.due_at = now + LEASE
-        before = old if old.version else old.changed(claims=[], locks=[], due_at=0.0)
-        ttl = None if new.state in OPEN else new.keep
+        old = tx.before
+        if not old.version:
+            old = msgspec.structs.replace(old, claims=[], locks=[], due_at=0.0)
         new.version = await self._store.commit(
             [
                 self._owner_check(old),
-                *ops,
-                Put(keys.call(new.id), new.encode(), ttl, wake=True),
-                *_consequences(before, new, now),
+                *tx.ops,
+                *([new.log(tx.event)] if tx.event else ()),
+                Put(keys.call(new.id), new.encode(), None if new.state in OPEN else new.keep, True),
+                *_locks_and_queues(old, new, self._store.retention),
+                *_consequences(old, new, now),
             ]
         )
         if new.state in OWNED:
@@ -139,14 +127,25 @@ class Ledger:
             self._extend(lease, now)
 
 
+def _locks_and_queues(old: Record, new: Record, retention: float) -> Iterator[Op]:
+    yield from (
+        Put(keys.lock(name), new.id.encode()) for name in new.locks if name not in old.locks
+    )
+    yield from (Delete(keys.lock(name)) for name in old.locks if name not in new.locks)
+    for name in new.waits_for:
+        if name not in old.waits_for or new.keep != old.keep:
+            yield Index(keys.waiters(name), new.id, new.created_at)
+            yield Put(keys.had_waiters(name), b"", max(new.keep, retention))
+    left = (name for name in old.waits_for if name not in new.waits_for)
+    yield from (Index(keys.waiters(name), new.id, None) for name in left)
+
+
 def _consequences(old: Record, new: Record, now: float) -> Iterator[Op]:
     pointer = new.id.encode()
     if new.due_at != old.due_at:
         yield Index(keys.DUE, new.id, new.due_at or None)
     if new.is_queued != old.is_queued:
         yield Index(keys.QUEUE, new.id, new.created_at if new.is_queued else None)
-    yield from (Put(keys.lock(name), pointer) for name in new.locks if name not in old.locks)
-    yield from (Delete(keys.lock(name)) for name in old.locks if name not in new.locks)
     if new.read_back:
         yield Index(new.read_back, new.id, 0 if new.state in LOCKING else None)
 
@@ -157,9 +156,10 @@ def _consequences(old: Record, new: Record, now: float) -> Iterator[Op]:
         and (new.claims or new.undoes)  # else only shadow mode let it through
     ):
         made_at = new.sent_at if new.expires_at else new.created_at
-        yield Raise(keys.last_write(f"run:{new.run}"), micros(made_at), MARK_TTL)
+        yield Raise(keys.last_write(f"run:{new.run}"), micros(made_at), LAST_WRITE_TTL)
         yield from (
-            Raise(keys.last_write(name), micros(new.sent_at), MARK_TTL) for name in new.marks
+            Raise(keys.last_write(name), micros(new.sent_at), LAST_WRITE_TTL)
+            for name in new.resources
         )
 
     if new.state is State.UNDONE:  # its claims were given up long ago, and may be another call's

@@ -1,0 +1,1 @@
+"""Exchanges with tool APIs: time-outs and the circuit breaker, and Checkvalve's own requests."""

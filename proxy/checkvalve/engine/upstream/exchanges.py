@@ -6,11 +6,12 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass, replace
 
 from checkvalve.core.http import Reply, Request
-from checkvalve.engine.ports import Broken, NotSent, Response, Upstream
+from checkvalve.engine.context import Context
+from checkvalve.engine.ports import Broken, NotSent, Response
 from checkvalve.policy.model import Api
 
 _CONNECT_TIMEOUT = 10.0
-LOOK_EVERY = 0.25  # at whether a silent exchange is still wanted
+LOOK_EVERY = 0.25  # how often a silent exchange asks whether it is still wanted
 CANCELLED = "the agent cancelled it"
 
 
@@ -26,6 +27,27 @@ class Silent(Broken):
 class _Health:
     failures: int = 0
     open_until: float = 0.0
+
+
+class Breakers(dict[str, _Health]):
+    """By origin: an upstream that keeps failing is left alone for a while."""
+
+    def check(self, api: Api, origin: str) -> None:
+        health = self.get(origin)
+        if health and (left := health.open_until - asyncio.get_running_loop().time()) > 0:
+            raise NotSent(
+                f"{api.name} failed {health.failures} times in a row, "
+                f"so it is left alone for another {math.ceil(left)}s"
+            )
+
+    def note(self, api: Api, origin: str, *, failed: bool) -> None:
+        if not failed:
+            self.pop(origin, None)
+        elif api.breaker:
+            health = self.setdefault(origin, _Health())
+            health.failures += 1
+            if health.failures >= api.breaker.failures:
+                health.open_until = asyncio.get_running_loop().time() + api.breaker.cooldown
 
 
 class _Upload:
@@ -50,104 +72,71 @@ def with_credentials(api: Api, request: Request) -> Request:
     return replace(request, headers=headers)
 
 
-class Exchanges:
-    def __init__(self, upstream: Upstream, limit: int) -> None:
-        self._upstream = upstream
-        self._limit = limit
-        self._health: dict[str, _Health] = {}
+async def start(
+    ctx: Context, api: Api, request: Request, give_up: Callable[[], bool] | None, *, breaker: bool
+) -> Response:
+    """Raises NotSent, Silent or Broken. `give_up` is asked while the upstream is silent."""
+    breakers = ctx.local(Breakers)
+    if breaker:
+        breakers.check(api, request.origin)
+    try:
+        response = await _first_byte(ctx, with_credentials(api, request), api.timeout, give_up)
+    except (NotSent, Broken) as error:
+        if str(error) != CANCELLED:
+            breakers.note(api, request.origin, failed=True)
+        raise
+    breakers.note(api, request.origin, failed=response.head.status >= 500)
+    return response
 
-    async def start(
-        self,
-        api: Api,
-        request: Request,
-        give_up: Callable[[], bool] | None = None,
-        *,
-        breaker: bool = True,
-    ) -> Response:
-        """Raises NotSent, Silent or Broken. `give_up` is asked while the upstream is silent."""
-        if breaker:
-            self.check_breaker(api, request.origin)
-        try:
-            response = await self._first_byte(with_credentials(api, request), api.timeout, give_up)
-        except (NotSent, Broken) as error:
-            if str(error) != CANCELLED:
-                self._note(api, request.origin, failed=True)
-            raise
-        self._note(api, request.origin, failed=response.head.status >= 500)
-        return response
 
-    async def _first_byte(
-        self, request: Request, timeout: float, give_up: Callable[[], bool] | None
-    ) -> Response:
-        loop = asyncio.get_running_loop()
-        upload = None if isinstance(request.body, bytes) else _Upload(request.body)
-        request = replace(request, body=upload) if upload else request
-        # Connecting gives up first, so that a call which never left is not called unknown.
-        task = loop.create_task(self._upstream.open(request, min(_CONNECT_TIMEOUT, timeout * 0.9)))
-        deadline, left = loop.time() + timeout, timeout
-        try:
-            while left > 0 and not task.done():
-                await asyncio.wait([task], timeout=min(left, LOOK_EVERY) if give_up else left)
-                if give_up and not task.done() and give_up():
-                    raise Broken(CANCELLED)
-                left = max(deadline, upload.moved_at + timeout if upload else 0) - loop.time()
-        except (asyncio.CancelledError, Broken):
-            task.cancel()
-            raise
-        if not task.done():
-            raise Silent(timeout, task)
-        return task.result()
+async def _first_byte(
+    ctx: Context, request: Request, timeout: float, give_up: Callable[[], bool] | None
+) -> Response:
+    loop = asyncio.get_running_loop()
+    upload = None if isinstance(request.body, bytes) else _Upload(request.body)
+    request = replace(request, body=upload) if upload else request
+    # Connecting gives up first, so that a call which never left is not called unknown.
+    task = loop.create_task(ctx.upstream.open(request, min(_CONNECT_TIMEOUT, timeout * 0.9)))
+    deadline, left = loop.time() + timeout, timeout
+    try:
+        while left > 0 and not task.done():
+            await asyncio.wait([task], timeout=min(left, LOOK_EVERY) if give_up else left)
+            if give_up and not task.done() and give_up():
+                raise Broken(CANCELLED)
+            left = max(deadline, upload.moved_at + timeout if upload else 0) - loop.time()
+    except (asyncio.CancelledError, Broken):
+        task.cancel()
+        raise
+    if not task.done():
+        raise Silent(timeout, task)
+    return task.result()
 
-    async def fetch(
-        self,
-        api: Api,
-        request: Request,
-        *,
-        timeout: float,
-        breaker: bool = True,
-    ) -> Reply:
-        """One of Checkvalve's own reads, whole. Raises NotSent or Broken."""
-        request = with_credentials(api, request)
-        if not breaker:
-            return await self._whole(request, min(timeout, api.timeout))
-        self.check_breaker(api, request.origin)
-        try:
-            reply = await self._whole(request, min(timeout, api.timeout))
-        except (NotSent, Broken):
-            self._note(api, request.origin, failed=True)
-            raise
-        self._note(api, request.origin, failed=reply.status >= 500)
-        return reply
 
-    async def _whole(self, request: Request, timeout: float) -> Reply:
-        body = bytearray()
-        try:
-            async with asyncio.timeout(timeout):
-                response = await self._upstream.open(request, _CONNECT_TIMEOUT)
-                try:
-                    while piece := await response.read():
-                        body += piece
-                        if len(body) > self._limit:
-                            raise Broken(f"the reply is larger than {self._limit} bytes")
-                finally:
-                    response.close()
-        except TimeoutError:
-            raise Broken(f"no reply within {timeout:g}s") from None
-        return replace(response.head, body=bytes(body))
+async def fetch(ctx: Context, api: Api, request: Request, timeout: float, breaker: bool) -> Reply:
+    """One of Checkvalve's own reads, whole. Raises NotSent or Broken."""
+    breakers = ctx.local(Breakers) if breaker else Breakers()
+    breakers.check(api, request.origin)
+    try:
+        reply = await _whole(ctx, with_credentials(api, request), min(timeout, api.timeout))
+    except (NotSent, Broken):
+        breakers.note(api, request.origin, failed=True)
+        raise
+    breakers.note(api, request.origin, failed=reply.status >= 500)
+    return reply
 
-    def check_breaker(self, api: Api, origin: str) -> None:
-        health = self._health.get(origin)
-        if health and (left := health.open_until - asyncio.get_running_loop().time()) > 0:
-            raise NotSent(
-                f"{api.name} failed {health.failures} times in a row, "
-                f"so it is left alone for another {math.ceil(left)}s"
-            )
 
-    def _note(self, api: Api, origin: str, *, failed: bool) -> None:
-        if not failed:
-            self._health.pop(origin, None)
-        elif api.breaker:
-            health = self._health.setdefault(origin, _Health())
-            health.failures += 1
-            if health.failures >= api.breaker.failures:
-                health.open_until = asyncio.get_running_loop().time() + api.breaker.cooldown
+async def _whole(ctx: Context, request: Request, timeout: float) -> Reply:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(timeout):
+            response = await ctx.upstream.open(request, _CONNECT_TIMEOUT)
+            try:
+                while piece := await response.read():
+                    body += piece
+                    if len(body) > ctx.bounds.size:
+                        raise Broken(f"the reply is larger than {ctx.bounds.size} bytes")
+            finally:
+                response.close()
+    except TimeoutError:
+        raise Broken(f"no reply within {timeout:g}s") from None
+    return replace(response.head, body=bytes(body))

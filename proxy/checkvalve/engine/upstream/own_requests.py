@@ -1,13 +1,13 @@
 """The requests that Checkvalve makes itself, in whichever protocol the policy wrote them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.http import Headers, Request
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.context import Context
-from checkvalve.engine.turn import Turn
-from checkvalve.engine.upstream.mcp_sessions import McpSessions
+from checkvalve.engine.stages import Matched
+from checkvalve.engine.upstream import exchanges, mcp_sessions
 from checkvalve.policy.model import Api
 from checkvalve.policy.requests import Read
 from checkvalve.wire.credentials import credential, key_headers, token_params
@@ -15,73 +15,73 @@ from checkvalve.wire.forms import Pairs
 from checkvalve.wire.protocols.base import PLAIN, Answer, Message
 from checkvalve.wire.reads import client_headers, graphql_query, http_read
 
-_TIMEOUT = 30.0  # locks are held meanwhile
+TIMEOUT = 30.0  # locks are held meanwhile
 
 
-class OwnReads:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.sessions = McpSessions(context)
+@dataclass(frozen=True)
+class Access:
+    """How to reach an API as a call's own client does."""
 
-    async def ask(
-        self, turn: Turn, api: Api, read: Read, *, timeout: float = _TIMEOUT, breaker: bool = True
-    ) -> Answer:
-        """Raises NotSent, Broken or Unreadable."""
-        if read.method == "mcp":
-            endpoint = _mcp_endpoint(turn, api)
-            return await self.sessions.call_tool(api, endpoint, read, timeout, breaker)
-        request, message = self._over_http(turn, api, read, "query")
-        reply = await self._context.exchanges.fetch(api, request, timeout=timeout, breaker=breaker)
-        return message.answer(reply, self._context.bounds, next(iter(message.operations), None))
+    api: Api
+    base: BaseUrl
+    headers: Headers  # those that say who the client is
+    tokens: Pairs  # the same, where it says so in parameters
+    has_credential: bool
+    protocol: str = ""
+    target: str = ""  # where the call went, which is that protocol's endpoint
 
-    async def as_write(self, turn: Turn, read: Read) -> tuple[Request, Message]:
-        """An undo's request, ready to be sent."""
-        if read.method == "mcp":
-            return await self.sessions.tool_request(turn.api, _mcp_endpoint(turn, turn.api), read)
-        return self._over_http(turn, turn.api, read, "mutation")
+    @staticmethod
+    def of(matched: Matched) -> "Access":
+        request, operation = matched.call.request, matched.call.operation
+        fields = [*matched.payload.query, *matched.payload.form]
+        tokens = [] if key_headers(request.headers) else list(dict(token_params(fields)).items())
+        client = client_headers(request.headers), tokens, bool(credential(request.headers, fields))
+        protocol = operation.protocol if operation else ""
+        return Access(matched.api, matched.base, *client, protocol, request.target)
 
-    def _over_http(self, turn: Turn, api: Api, read: Read, kind: str) -> tuple[Request, Message]:
-        base, headers, tokens = _access(turn, api)
-        path, message = base.path, PLAIN
-        if read.method == "graphql":
-            from checkvalve.wire.protocols.graphql import GraphqlMessage  # slow to load
+    def to(self, api: Api) -> "Access":
+        """The call's credential goes only to the call's own API."""
+        if api is not self.api:
+            if api.default_base is None or api.credentials is None:
+                raise Refusal(Verdict.BLOCKED, f"{api.name} has no fixed host or no credentials.")
+            return Access(api, api.default_base, Headers(api.credentials), [], True)
+        headers = self.headers.copy()
+        headers.update({} if self.has_credential else api.credentials or {})
+        return replace(self, headers=headers)
 
-            path = _endpoint(turn, api, base, "graphql").partition("?")[0]
-            read = replace(read, method="POST", path="", query={}, json=graphql_query(read, kind))
-            message = GraphqlMessage(read.json, self._context.bounds)
-        return http_read(read, base.origin, path, headers, tokens), message
-
-
-def _mcp_endpoint(turn: Turn, api: Api) -> Request:
-    base, headers, _ = _access(turn, api)
-    return Request("POST", base.origin, _endpoint(turn, api, base, "mcp"), headers)
-
-
-def credentials_of(turn: Turn) -> tuple[Headers, Pairs]:
-    """The headers and parameters that say who the call's client is."""
-    given, fields = turn.call.request.headers, [*turn.payload.query, *turn.payload.form]
-    return client_headers(given), [] if key_headers(given) else list(
-        dict(token_params(fields)).items()
-    )
+    def endpoint(self, protocol: str) -> Request:
+        path = self.base.path
+        is_endpoint = path.endswith(protocol) or (protocol == "mcp" and path)
+        usual = self.base.as_written if is_endpoint else f"{path}/{protocol}"
+        target = self.target if protocol == self.protocol else usual
+        return Request("POST", self.base.origin, target, self.headers)
 
 
-def _access(turn: Turn, api: Api) -> tuple[BaseUrl, Headers, Pairs]:
-    """The call's credential goes only to the call's own API."""
-    if api is not turn.api:
-        if api.default_base is None or api.credentials is None:
-            raise Refusal(Verdict.BLOCKED, f"{api.name} has no fixed host or no credentials.")
-        return api.default_base, Headers(api.credentials), []
-    headers, tokens = credentials_of(turn)
-    fields = [*turn.payload.query, *turn.payload.form]
-    if api.credentials and not credential(turn.call.request.headers, fields):
-        headers.update(api.credentials)
-    return turn.base, headers, tokens
+async def ask(
+    ctx: Context, access: Access, read: Read, *, timeout: float = TIMEOUT, breaker: bool = True
+) -> Answer:
+    """Raises NotSent, Broken or Unreadable."""
+    if read.method == "mcp":
+        endpoint = access.endpoint("mcp")
+        return await mcp_sessions.call_tool(ctx, access.api, endpoint, read, timeout, breaker)
+    request, message = _over_http(ctx, access, read, "query")
+    reply = await exchanges.fetch(ctx, access.api, request, timeout, breaker)
+    return message.answer(reply, ctx.bounds, next(iter(message.operations), None))
 
 
-def _endpoint(turn: Turn, api: Api, base: BaseUrl, protocol: str) -> str:
-    """Where the call itself went, if it speaks this protocol. Otherwise the usual place."""
-    operation = turn.call.operation
-    if api is turn.api and operation and operation.protocol == protocol:
-        return turn.call.request.target
-    is_endpoint = base.path.endswith(protocol) or (protocol == "mcp" and base.path)
-    return base.as_written if is_endpoint else f"{base.path}/{protocol}"
+async def as_write(ctx: Context, access: Access, read: Read) -> tuple[Request, Message]:
+    """An undo's request, ready to be sent."""
+    if read.method == "mcp":
+        return await mcp_sessions.tool_request(ctx, access.api, access.endpoint("mcp"), read)
+    return _over_http(ctx, access, read, "mutation")
+
+
+def _over_http(ctx: Context, access: Access, read: Read, kind: str) -> tuple[Request, Message]:
+    path, message = access.base.path, PLAIN
+    if read.method == "graphql":
+        from checkvalve.wire.protocols.graphql import GraphqlMessage  # slow to load
+
+        path = access.endpoint("graphql").path
+        read = replace(read, method="POST", path="", query={}, json=graphql_query(read, kind))
+        message = GraphqlMessage(read.json, ctx.bounds)
+    return http_read(read, access.base.origin, path, access.headers, access.tokens), message

@@ -10,8 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from checkvalve.core.values import canonical
-
-Event = dict[str, Any]
+from checkvalve.eventlog.events import CallEvent, LoggedFacts
 
 _ARRIVALS = ("read", "sending", "held", "refused", "replayed", "passed")
 _REFUSALS = ("blocked", "invalid", "stale", "mismatch", "denied", "frozen")
@@ -53,10 +52,10 @@ class Reader:
         self._held: set[str] = set()
         self._in_flight: dict[str, tuple[Conduct, int]] = {}
 
-    def read(self, events: Iterable[Event]) -> list[Conduct]:
+    def read(self, events: Iterable[CallEvent]) -> list[Conduct]:
         """The runs that called a tool, the oldest first."""
         for event in events:
-            if event.get("call") and event.get("api") and not event.get("undoes"):
+            if not event.undoes:
                 self._take(event)
         for conduct in self._runs.values():
             conduct.model = self._model_of(conduct.run)
@@ -70,49 +69,49 @@ class Reader:
             run = run.rpartition(".")[0]
         return self._models[run].most_common(1)[0][0] if run else None
 
-    def _take(self, event: Event) -> None:
-        call, kind = event["call"], event["kind"]
-        if model := event.get("model"):
-            self._models.setdefault(event["run"], Counter())[model] += 1
+    def _take(self, event: CallEvent) -> None:
+        call, kind = event.call, event.kind
+        if model := event.model:
+            self._models.setdefault(event.run, Counter())[model] += 1
             self._model_steps.add(_step(event))
         if kind in ("applied", "failed") and (sent := self._in_flight.pop(call, None)):
             if kind == "failed":
                 sent[0].unsuccessful.add(sent[1])
-        elif kind in _ARRIVALS and self._agent in (None, event["agent"]):
+        elif kind in _ARRIVALS and self._agent in (None, event.agent):
             # After an approval, the same call has these events again.
-            if call not in self._held or event.get("attempt", 1) > 1:
+            if call not in self._held or (event.attempt or 1) > 1:
                 self._count(event)
             if kind == "held":
                 self._held.add(call)
         if kind in _AFTER_A_HOLD:
             self._held.discard(call)
 
-    def _count(self, event: Event) -> None:
-        name = (event["run"], event["agent"] if self._by_agent else "")
+    def _count(self, event: CallEvent) -> None:
+        name = (event.run, event.agent if self._by_agent else "")
         if (conduct := self._runs.get(name)) is None:
-            conduct = self._runs[name] = Conduct(event["run"], event["agent"], event["at"])
-        step, facts = _step(event), event.get("facts") or {}
+            conduct = self._runs[name] = Conduct(event.run, event.agent, event.at)
+        step, facts = _step(event), event.facts or LoggedFacts()
         if step not in conduct.steps and len(conduct.steps) >= _MOST_STEPS:
             step = "(other steps)"
         conduct.steps[step] += 1
         if step in self._model_steps:
             return
         # Shadow mode sends the call, and records what it would have done.
-        judged = event.get("shadow") or event
-        verdict = judged.get("verdict") or event["kind"]
-        request = hash((step, event["method"], event["url"], canonical(facts.get("args"))))
-        repeats = judged.get("about") not in (None, event["call"]) or event.get("attempt", 1) > 1
+        judged = event.shadow or event
+        verdict = judged.verdict or event.kind
+        request = hash((step, event.method, event.url, canonical(facts.args)))
+        repeats = (judged.about or event.call) != event.call or (event.attempt or 1) > 1
         is_retry = repeats or request in conduct.unsuccessful
         conduct.retries += is_retry
         conduct.refusals += verdict in _REFUSALS
         conduct.holds += verdict == "held" and not repeats
-        if event["kind"] == "refused" or (event.get("status") or 0) >= 400:
+        if event.kind == "refused" or (event.status or 0) >= 400:
             conduct.unsuccessful.add(request)
         else:
             conduct.unsuccessful.discard(request)
-        if event["kind"] == "sending":
-            self._in_flight[event["call"]] = (conduct, request)
-        if event["kind"] != "read" and not is_retry:
+        if event.kind == "sending":
+            self._in_flight[event.call] = (conduct, request)
+        if event.kind != "read" and not is_retry:
             for what, amount in _amounts(facts):
                 if (key := f"{step} {what}") in conduct.amounts:
                     conduct.amounts[key].append(amount)
@@ -120,21 +119,19 @@ class Reader:
                     conduct.amounts[sys.intern(key)] = array("d", [amount])
 
 
-def _step(event: Event) -> str:
-    if event.get("action"):
-        return sys.intern(f"{event['api']}.{event['action']}")
-    what = (
-        event.get("operation") or f"{event['method']} {_ID.sub('*', urlsplit(event['url']).path)}"
-    )
-    return sys.intern(f"{event['api']} {what}"[:120])
+def _step(event: CallEvent) -> str:
+    if event.action:
+        return sys.intern(f"{event.api}.{event.action}")
+    what = event.operation or f"{event.method} {_ID.sub('*', urlsplit(event.url).path)}"
+    return sys.intern(f"{event.api} {what}"[:120])
 
 
-def _amounts(facts: Event) -> Iterator[tuple[str, float]]:
-    for root in ("vars", "args"):
-        yield from _sizes(root, facts.get(root), depth=3)
-    for share in facts.get("limits", ()):
-        if share.get("adds") not in (None, 1):  # 1 is what a limit on calls adds
-            yield f"sum of {share['limit']}", share["adds"]
+def _amounts(facts: LoggedFacts) -> Iterator[tuple[str, float]]:
+    yield from _sizes("vars", facts.vars, depth=3)
+    yield from _sizes("args", facts.args, depth=3)
+    for share in facts.limits:
+        if share.adds is not None and share.adds != 1:  # 1 is what a limit on calls adds
+            yield f"sum of {share.limit}", share.adds
 
 
 def _sizes(where: str, fields: Any, depth: int) -> Iterator[tuple[str, float]]:

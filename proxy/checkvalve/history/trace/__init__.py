@@ -1,0 +1,1 @@
+"""`trace`: `finding` gathers the calls, and `timeline` and `why` put them into words."""

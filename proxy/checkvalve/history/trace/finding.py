@@ -1,27 +1,25 @@
 """Finds the calls of a run, or one call with those that explain it. Neither scans the log."""
 
 import contextlib
-from typing import Any
+
+import msgspec
 
 from checkvalve.core.errors import NotFound
 from checkvalve.core.lifecycle import State
-from checkvalve.engine.guards.freezes import lineage
-from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import Ledger
+from checkvalve.engine.state.runs import lineage
 from checkvalve.eventlog import events
-from checkvalve.history.reading import entries, known_family, merged, parse
-from checkvalve.history.trace.calls import Event, View, fold, new_view
-from checkvalve.store.base import Store
-
-# `run` or `call`: what was asked for. `calls`, oldest first. `events`: what was done to the run.
-Trace = dict[str, Any]
+from checkvalve.eventlog.events import CallEvent, OperatorEvent
+from checkvalve.history.calls import CallView, Traced
+from checkvalve.history.reading import entries, exported, known_family, merged, parse
+from checkvalve.store.base import Logged, Store
 
 _LAST_KINDS = ("read", "replayed", "passed", "refused", "denied", "expired", "failed", "undone")
 _MOST_RELATED = 20
 _CLOCK_MARGIN = 1.0
 
 
-async def trace(store: Store, name: str) -> Trace:
+async def trace(store: Store, name: str) -> Traced:
     if call := await _find_call(store, name):
         return await _trace_call(store, call)
     try:
@@ -30,26 +28,28 @@ async def trace(store: Store, name: str) -> Trace:
         raise NotFound(
             f"the log has no run or call {name}; `checkvalve runs list` shows the runs"
         ) from None
-    calls: dict[str, View] = {}
+    calls: dict[str, CallView] = {}
     async for entry in merged(store, runs):
-        event = parse(entry)
-        if event["call"] not in calls:
-            calls[event["call"]] = new_view(event)
-        fold(calls[event["call"]], event)
-    oldest_first = sorted(calls.values(), key=lambda call: call["at"])
-    around = await _around(store, name, runs, oldest_first[0]["at"] if calls else 0)
-    return {"run": name, "calls": oldest_first, "events": around}
+        if isinstance(event := parse(entry), CallEvent):
+            calls.setdefault(event.call, CallView.of(event)).add(event)
+    oldest_first = sorted(calls.values(), key=lambda call: call.at)
+    around = await _around(store, name, runs, oldest_first[0].at if calls else 0)
+    return Traced(oldest_first, around, run=name)
 
 
-async def _around(store: Store, run: str, family: list[str], began: float) -> list[Event]:
+def _of_operator(entry: Logged) -> OperatorEvent:
+    return msgspec.convert(exported(entry), OperatorEvent)
+
+
+async def _around(store: Store, run: str, family: list[str], began: float) -> list[OperatorEvent]:
     """Freezes, labels, rollbacks and workflow steps of the run, and of those above and below."""
     runs = {*lineage(run), *family}
-    found = [parse(entry) async for entry in merged(store, list(map(events.around, runs)))]
-    found = [event for event in found if event["kind"] != "workflow" or event["run"] in family]
-    async for entry in entries(store, keys.OPERATORS, await store.log_before(began)):
-        if (event := parse(entry)).get("run") in (*runs, keys.OPERATORS):
+    found = [_of_operator(entry) async for entry in merged(store, list(map(events.around, runs)))]
+    found = [event for event in found if event.kind != "workflow" or event.run in family]
+    async for entry in entries(store, events.OPERATORS, await store.log_before(began)):
+        if (event := _of_operator(entry)).run in (*runs, events.OPERATORS):
             found.append(event)
-    return sorted(found, key=lambda event: event["at"])
+    return sorted(found, key=lambda event: event.at)
 
 
 async def _whereabouts(store: Store, call_id: str) -> tuple[str, float] | None:
@@ -63,7 +63,7 @@ async def _whereabouts(store: Store, call_id: str) -> tuple[str, float] | None:
     return (record.run, record.created_at) if record else None
 
 
-async def _find_call(store: Store, call_id: str, *, to_the_end: bool = True) -> View | None:
+async def _find_call(store: Store, call_id: str, *, to_the_end: bool = True) -> CallView | None:
     """Without `to_the_end`, it does not look on for the undoing of a call that was applied."""
     if not (place := await _whereabouts(store, call_id)):
         return None
@@ -71,35 +71,36 @@ async def _find_call(store: Store, call_id: str, *, to_the_end: bool = True) -> 
     beyond = await store.log_before(place[1] - _CLOCK_MARGIN)
     async with contextlib.aclosing(entries(store, place[0], beyond)) as log:
         async for entry in log:
-            if mention not in entry.value or (event := parse(entry))["call"] != call_id:
+            event = parse(entry) if mention in entry.value else None
+            if not isinstance(event, CallEvent) or event.call != call_id:
                 continue
-            view = view or new_view(event)
-            fold(view, event, keep_facts=True)
-            if not to_the_end and event["kind"] in (*_LAST_KINDS, State.APPLIED):
+            view = view or CallView.of(event)
+            view.add(event, keep_facts=True)
+            if not to_the_end and event.kind in (*_LAST_KINDS, State.APPLIED):
                 break
-            if event["kind"] in ("read", "replayed", "refused") and not view["undoes"]:
+            if event.kind in ("read", "replayed", "refused") and not view.undoes:
                 break
     return view
 
 
-async def _trace_call(store: Store, call: View) -> Trace:
-    calls = {call["id"]: call}
+async def _trace_call(store: Store, call: CallView) -> Traced:
+    calls = {call.id: call}
 
     async def add(ids: list[str]) -> None:
         for call_id in [name for name in ids if name not in calls][:_MOST_RELATED]:
-            if found := await _find_call(store, call_id, to_the_end=call_id == call["repeats"]):
+            if found := await _find_call(store, call_id, to_the_end=call_id == call.repeats):
                 calls[call_id] = found
 
-    await add(call["caused_by"])
-    if first := calls.get(call["repeats"]):
-        await add(first["caused_by"])
-    repeats = await store.log(tag=events.repeats_of(call["id"]), limit=_MOST_RELATED)
-    await add([parse(entry)["by"] for entry in repeats])
+    await add(call.caused_by)
+    if first := calls.get(call.repeats or ""):
+        await add(first.caused_by)
+    repeats = await store.log(tag=events.repeats_of(call.id), limit=_MOST_RELATED)
+    await add([parse(entry).by or "" for entry in repeats])
     steps = []
-    if call.get("facts", {}).get("machines"):
-        beyond = await store.log_before(call["at"] - _CLOCK_MARGIN)
-        async for entry in entries(store, events.around(call["run"]), beyond):
-            if call["id"] in ((event := parse(entry)).get("call"), event.get("undoes")):
+    if call.facts and call.facts.machines:
+        beyond = await store.log_before(call.at - _CLOCK_MARGIN)
+        async for entry in entries(store, events.around(call.run), beyond):
+            if call.id in ((event := _of_operator(entry)).call, event.undoes):
                 steps.append(event)
-    oldest_first = sorted(calls.values(), key=lambda view: view["at"])
-    return {"call": call["id"], "calls": oldest_first, "events": steps}
+    oldest_first = sorted(calls.values(), key=lambda view: view.at)
+    return Traced(oldest_first, steps, call=call.id)

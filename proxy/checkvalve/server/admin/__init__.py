@@ -1,0 +1,1 @@
+"""The admin API, and the console that is served from it. `api` has the list of routes."""

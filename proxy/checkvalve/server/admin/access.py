@@ -7,7 +7,7 @@ from aiohttp import hdrs, web
 
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.engine.admin.tokens import Tokens
-from checkvalve.server.admin.console.sessions import Sessions
+from checkvalve.server.admin.sessions import Sessions
 
 # The console's files hold no data, and a ticket is its own proof.
 OPEN = {"/healthz", "/readyz", "/", "/console", "/console/", "/console/{file}", "/v1/console/login"}

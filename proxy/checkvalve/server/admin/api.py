@@ -15,15 +15,16 @@ from aiohttp import web
 
 from checkvalve.core.errors import NotFound, StoreError, UsageError, WrongState
 from checkvalve.core.lifecycle import State
+from checkvalve.engine.admin import runs
 from checkvalve.engine.admin.review import Review
 from checkvalve.engine.admin.tokens import NoSuchToken, Tokens
-from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.build import Engine
 from checkvalve.engine.recovery import Recovery
 from checkvalve.server.admin.access import Access, NotAllowed, UnknownToken, asker
 from checkvalve.server.admin.console.routes import ConsoleRoutes, add_browser_headers
-from checkvalve.server.admin.console.sessions import Sessions
 from checkvalve.server.admin.log import LogRoutes
-from checkvalve.server.admin.operations import OperationRoutes, text_fields
+from checkvalve.server.admin.operations import OperationRoutes, as_json, text_fields
+from checkvalve.server.admin.sessions import Sessions
 from checkvalve.server.admin.tokens import TokenRoutes
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -51,7 +52,7 @@ class Admin:
         stop: asyncio.Event,
     ) -> None:
         self._context = engine.context
-        self._review = Review(engine)
+        self._review = Review(engine.context)
         self._operations = OperationRoutes(engine)
         self._log = LogRoutes(engine)
         self._recovery = recovery
@@ -150,10 +151,10 @@ class Admin:
         return web.json_response({"stopping": True})
 
     async def _list(self, request: web.Request) -> web.Response:
-        return web.json_response(await self._review.items())
+        return as_json(await self._review.items())
 
     async def _show(self, request: web.Request) -> web.Response:
-        return web.json_response(await self._review.show(request.match_info["id"]))
+        return as_json(await self._review.show(request.match_info["id"]))
 
     async def _decide(self, request: web.Request) -> web.Response:
         body, sender = await text_fields(request), asker(request)
@@ -162,19 +163,19 @@ class Admin:
         if verb == "approve":
             proven, shown = bool(sender.reviewer), body.get("revision", "")
             item = await self._review.approve(call_id, *who, proven=proven, shown=shown)
-            return web.json_response(item)
+            return as_json(item)
         if verb == "deny":
-            return web.json_response(await self._review.deny(call_id, *who))
+            return as_json(await self._review.deny(call_id, *who))
         if body.get("outcome") not in (State.APPLIED, State.FAILED):
             raise UsageError("outcome must be applied or failed")
-        return web.json_response(await self._review.resolve(call_id, State(body["outcome"]), *who))
+        return as_json(await self._review.resolve(call_id, State(body["outcome"]), *who))
 
     async def _summary(self, request: web.Request) -> web.Response:
         try:
             since = float(request.query.get("since", 0))
         except ValueError:
             raise UsageError("since must be a Unix time") from None
-        return web.json_response(await self._review.summary(request.match_info["run"], since))
+        return as_json(await runs.summary(self._context, request.match_info["run"], since))
 
 
 @functools.cache

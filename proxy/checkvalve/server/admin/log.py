@@ -10,10 +10,11 @@ from typing import Any
 from aiohttp import web
 
 from checkvalve.core.errors import CheckvalveError, UsageError
-from checkvalve.engine.pipeline import Engine
-from checkvalve.eventlog.verify import Verification
+from checkvalve.engine.build import Engine
 from checkvalve.history import reading
 from checkvalve.history.trace.finding import trace
+from checkvalve.history.verify import Verification
+from checkvalve.server.admin.operations import as_json
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class LogRoutes:
     async def _trace(self, request: web.Request) -> web.Response:
         """The calls; with `?full=1`, an object that has operators' events beside them."""
         found = await trace(self._store, request.match_info["run_or_id"])
-        return web.json_response(found if "full" in request.query else found["calls"])
+        return as_json(found if "full" in request.query else found.calls)
 
 
 def _time(request: web.Request, name: str) -> float | None:

@@ -4,12 +4,17 @@ from typing import Any
 
 from aiohttp import web
 
+from checkvalve.core import codec
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import Unreadable, UsageError
-from checkvalve.engine.admin.runs import RunAdmin
-from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.admin import runs, workflows
+from checkvalve.engine.build import Engine
 
 _LONGEST_TEXT = 2000
+
+
+def as_json(view: object) -> web.Response:
+    return web.json_response(codec.plain(view))
 
 
 async def text_fields(request: web.Request) -> dict[str, str]:
@@ -34,9 +39,8 @@ def _one_run(request: web.Request) -> str:
 
 class OperationRoutes:
     def __init__(self, engine: Engine) -> None:
-        self._runs = RunAdmin(engine.context, engine.run_states)
+        self._ctx = engine.context
         self._rollback = engine.rollback
-        self._workflows = engine.workflow_admin
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -54,33 +58,37 @@ class OperationRoutes:
         limit = request.query.get("limit", "50")
         if not (limit.isdecimal() and len(limit) < 7):
             raise UsageError("limit must be a whole number below a million")
-        return web.json_response(await self._runs.runs(int(limit)))
+        return as_json(await runs.recent(self._ctx, int(limit)))
 
     async def _label(self, request: web.Request) -> web.Response:
-        await self._runs.label(request.match_info["run"], await text_fields(request))
-        return web.json_response({})
+        await runs.label(self._ctx, request.match_info["run"], await text_fields(request))
+        return as_json({})
 
     async def _switch(self, request: web.Request) -> web.Response:
         body = await text_fields(request)
-        act = self._runs.freeze if request.match_info["verb"] == "freeze" else self._runs.resume
-        who, why = body.get("by") or "admin", body.get("note", "")
-        return web.json_response(await act(request.match_info["run"], who, why))
+        run, who, why = request.match_info["run"], body.get("by") or "admin", body.get("note", "")
+        if request.match_info["verb"] == "freeze":
+            return as_json({"frozen": run, "known": await runs.freeze(self._ctx, run, who, why)})
+        lifted, still = await runs.resume(self._ctx, run, who, why)
+        return as_json({"resumed": lifted, "still_frozen": still})
 
     async def _plan(self, request: web.Request) -> web.Response:
         to = request.query.get("to", "")
-        return web.json_response(await self._rollback.plan(_one_run(request), to))
+        return as_json(await self._rollback.plan(_one_run(request), to))
 
     async def _roll_back(self, request: web.Request) -> web.Response:
         body = await text_fields(request)
         asked = body.get("to", ""), body.get("by") or "admin", body.get("note", "")
-        return web.json_response(await self._rollback.start(_one_run(request), *asked))
+        return as_json(await self._rollback.start(_one_run(request), *asked))
 
     async def _list_machines(self, request: web.Request) -> web.Response:
-        return web.json_response(await self._workflows.machines())
+        return as_json(await workflows.machines(self._ctx))
 
     async def _show(self, request: web.Request) -> web.Response:
-        shown = await self._workflows.show(request.match_info["name"], request.query.get("key"))
-        return web.json_response(shown)
+        name, key = request.match_info["name"], request.query.get("key")
+        if key is None:
+            return as_json(workflows.diagram(self._ctx, name))
+        return as_json(await workflows.show(self._ctx, name, key))
 
     async def _set(self, request: web.Request) -> web.Response:
         body = await text_fields(request)
@@ -88,6 +96,6 @@ class OperationRoutes:
             raise UsageError("the body needs key and state")
         who, why = body.get("by") or "admin", body.get("note", "")
         name = request.match_info["name"]
-        return web.json_response(
-            await self._workflows.set(name, body["key"], body["state"], who, why)
+        return as_json(
+            await workflows.set_state(self._ctx, name, body["key"], body["state"], who, why)
         )

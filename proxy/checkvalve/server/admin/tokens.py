@@ -4,8 +4,10 @@ from typing import Any
 
 from aiohttp import web
 
+from checkvalve.core.codec import plain
 from checkvalve.core.errors import UsageError
 from checkvalve.engine.admin.tokens import Kind, Tokens
+from checkvalve.server.admin.operations import as_json
 
 _LONGEST_LIFE = 100 * 365 * 86400
 
@@ -23,7 +25,7 @@ class TokenRoutes:
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
-        return web.json_response([grant.shown() for grant in await self._tokens.live()])
+        return as_json(await self._tokens.live())
 
     async def _create(self, request: web.Request) -> web.Response:
         body = await _object(request)
@@ -35,16 +37,16 @@ class TokenRoutes:
             kind, body[kind], None if lifetime is None else _seconds(lifetime)
         )
         return web.json_response(
-            {**grant.shown(), "token": token}, headers={"Cache-Control": "no-store"}
+            {**plain(grant), "token": token}, headers={"Cache-Control": "no-store"}
         )
 
     async def _renew(self, request: web.Request) -> web.Response:
         lifetime = _seconds((await _object(request)).get("expires_in"))
         grant = await self._tokens.renew(request.match_info["id"], lifetime)
-        return web.json_response(grant.shown())
+        return as_json(grant)
 
     async def _revoke(self, request: web.Request) -> web.Response:
-        return web.json_response((await self._tokens.revoke(request.match_info["id"])).shown())
+        return as_json(await self._tokens.revoke(request.match_info["id"]))
 
 
 async def _object(request: web.Request) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterable, AsyncIterator
 from checkvalve.core.call import DEFAULT_AGENT, Caller
 from checkvalve.core.http import Request
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.server.capacity.reply_memory import ReplyRoom, Seat, seat
+from checkvalve.server.capacity.reply_memory import ReplyMemory, ReplySpace, reply_space
 
-# An agent may have this many times what it leaves free: alone four fifths, and the next agent four
-# fifths of the rest. So there is room for a newcomer until several agents flood at once.
+# One agent may use at most 80% of the capacity that the others leave, which is four times what it
+# leaves free. So there is room for a newcomer until several agents flood at once.
 _GREED = 4
 # Past so many open calls, an agent starts only a few in each turn of the event loop.
 _BUSY = 64
@@ -29,10 +29,10 @@ class _Share:
 class Ticket:
     """One open call's part of its agent's share."""
 
-    __slots__ = ("bytes", "seat", "share")
+    __slots__ = ("bytes", "reply_space", "share")
 
-    def __init__(self, share: _Share, replies: ReplyRoom) -> None:
-        self.seat = Seat(replies, share.name)
+    def __init__(self, share: _Share, replies: ReplyMemory) -> None:
+        self.reply_space = ReplySpace(replies, share.name)
         self.share = share
         self.bytes = 0
 
@@ -53,7 +53,7 @@ class Admission:
         self._free_calls = calls
         self._free_bytes = max(size, 2 * max_body)
         self._max_body = max_body
-        self._replies = ReplyRoom(size, max_body)
+        self._replies = ReplyMemory(size, max_body)
         self._shares: dict[object, _Share] = {}
 
     def enter(self, caller: Caller, request: Request) -> Ticket:
@@ -75,7 +75,7 @@ class Admission:
         self._shares[name] = share
         share.calls += 1
         self._free_calls -= 1
-        seat.set(ticket.seat)
+        reply_space.set(ticket.reply_space)
         return ticket
 
     def leave(self, ticket: Ticket) -> None:
@@ -85,7 +85,7 @@ class Admission:
         self._free_calls += 1
         self._free_bytes += ticket.bytes
         ticket.bytes = -1
-        ticket.seat.leave()
+        ticket.reply_space.leave()
         if not share.calls:
             del self._shares[share.name]
 

@@ -10,7 +10,7 @@ _PATIENCE = 60.0
 _ALL_HEADS = 32 * 1024 * 1024
 
 
-class Lobby:
+class OpenConnections:
     """Closes connections: for a head that is too slow or too long, and to make room."""
 
     def __init__(self, capacity: int, patience: float = _PATIENCE) -> None:

@@ -1,0 +1,1 @@
+"""The HTTP ends of the engine: `handler` and `client` face the agent, `upstream` the tool API."""

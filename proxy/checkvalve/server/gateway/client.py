@@ -8,27 +8,10 @@ from aiohttp import web
 from checkvalve.core.http import Reply, Request
 from checkvalve.engine.ports import Broken
 from checkvalve.server.gateway import websocket
+from checkvalve.server.gateway.aiohttp_private import VerbatimResponse, WholeResponse
 from checkvalve.server.gateway.upstream import HttpUpstream
 
-_ADDED_BY_AIOHTTP = ("Content-Type", "Date", "Server")
 _SILENT_AGENT = 300.0
-
-
-class _Verbatim(web.StreamResponse):
-    """Sends the upstream's headers and no others."""
-
-    def __init__(self, head: Reply) -> None:
-        super().__init__(status=head.status, reason=head.reason, headers=head.headers)
-        self._absent = [name for name in _ADDED_BY_AIOHTTP if name not in head.headers]
-
-    async def _write_headers(self) -> None:
-        for name in self._absent:
-            self.headers.popall(name, None)
-        await super()._write_headers()
-
-
-class _Whole(_Verbatim):
-    _send_headers_immediately = False  # one packet with the body
 
 
 class HttpClient:
@@ -62,13 +45,13 @@ class HttpClient:
         if self.response is not None:
             self.abort()
             return False
-        self.response = _Whole(reply)
+        self.response = WholeResponse(reply)
         if self._request.method != "HEAD" and reply.status not in (204, 304):
             self.response.headers["Content-Length"] = str(len(reply.body))
         return await self.end(reply.body)
 
     async def begin(self, head: Reply) -> None:
-        self.response = _Verbatim(head)
+        self.response = VerbatimResponse(head)
         await self.write(b"")
 
     async def write(self, piece: bytes) -> bool:

@@ -4,20 +4,22 @@ import contextlib
 
 from aiohttp import web
 
+from checkvalve.core import codec
 from checkvalve.core.call import DEFAULT_AGENT, Caller
 from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.http import Headers, Reply, Request
 from checkvalve.core.ids import new_id
-from checkvalve.core.values import compact
 from checkvalve.core.verdicts import Refusal, Verdict
+from checkvalve.engine.admin.runs import beliefs_of
 from checkvalve.engine.admin.tokens import Tokens
+from checkvalve.engine.build import Engine
+from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.observing import Handled
-from checkvalve.engine.pipeline import Engine
-from checkvalve.engine.refusing import refusal_for
+from checkvalve.engine.request.identity import identify
 from checkvalve.engine.request.routing import find_route
-from checkvalve.engine.send.relay import stamped
+from checkvalve.engine.send.relay import refusal_reply
 from checkvalve.server.capacity.admission import Admission
-from checkvalve.server.capacity.connections import Lobby
+from checkvalve.server.capacity.connections import OpenConnections
 from checkvalve.server.gateway.client import HttpClient
 from checkvalve.server.gateway.upstream import HttpUpstream, wire_headers
 from checkvalve.server.note import (
@@ -30,7 +32,6 @@ from checkvalve.server.note import (
     Note,
 )
 from checkvalve.server.proxy.destinations import own_port_refusal
-from checkvalve.wire.dialects import render
 from checkvalve.wire.payload import Payload
 
 STATE_PATH = "/_checkvalve/state"
@@ -44,7 +45,7 @@ class Gateway:
         note_secret: str,
         tokens: Tokens | None,
         admission: Admission,
-        lobby: Lobby,
+        connections: OpenConnections,
     ) -> None:
         """With `tokens`, every request needs one."""
         self._engine = engine
@@ -52,7 +53,7 @@ class Gateway:
         self._note_secret = note_secret
         self._tokens = tokens
         self._admission = admission
-        self._lobby = lobby
+        self._connections = connections
         self.active = 0
 
     async def public(self, incoming: web.BaseRequest) -> web.StreamResponse:
@@ -73,7 +74,7 @@ class Gateway:
             request.body = client.body()
         connection, ticket = incoming.transport, None
         if connection:
-            self._lobby.call_began(connection)
+            self._connections.call_began(connection)
         self.active += 1
         try:
             caller = await self._identify(incoming, note)
@@ -96,7 +97,7 @@ class Gateway:
             if ticket:
                 self._admission.leave(ticket)
             if connection:
-                self._lobby.call_ended(connection)
+                self._connections.call_ended(connection)
         # With no response, the agent has left.
         return web.Response(status=499) if client.response is None else client.response
 
@@ -134,25 +135,24 @@ class Gateway:
         return "generic"
 
     async def _state(self, request: Request, caller: Caller) -> Reply:
-        engine = self._engine
+        ctx = self._engine.context
         try:
             caller.check()
             if caller.run is None and caller.agent == DEFAULT_AGENT:
                 raise Unreadable(f"Name yourself with {AGENT_HEADER} and {RUN_HEADER}.")
-            payload = Payload(request, engine.context.bounds)
-            identity = engine.intake.identify(None, request.headers, payload, caller.agent)
-            run = await engine.runs.name(caller, identity)
-            resources = await engine.beliefs.of_run(run, caller.agent)
+            payload = Payload(request, ctx.bounds)
+            identity = identify(ctx.vault, None, request.headers, payload, caller.agent)
+            run = await ctx.runs.name(caller, identity)
+            resources = await beliefs_of(ctx, run, caller.agent)
         except (Unreadable, StoreError) as error:
             return _refusal(refusal_for(error))
-        body = compact({"agent": caller.agent, "run": run, "resources": resources}).encode()
+        body = codec.encode({"agent": caller.agent, "run": run, "resources": resources})
         headers = Headers({"Content-Type": "application/json", "Cache-Control": "no-store"})
         return Reply(200, headers, body)
 
 
 def _refusal(refusal: Refusal, dialect: str = "generic") -> Reply:
-    call_id = new_id("c")
-    reply = stamped(render(refusal, call_id, dialect), refusal.verdict, call_id)
+    reply = refusal_reply(refusal, new_id("c"), dialect)
     if refusal.status == 407:
         reply.headers.update(CHALLENGE)
     return reply

@@ -2,18 +2,17 @@
 
 import os
 import ssl
-from collections.abc import Callable
 from typing import Any
 
 import aiohttp
 import certifi
-from aiohttp import http_writer
 from yarl import URL
 
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.core.http import Headers, Reply, Request, end_to_end
 from checkvalve.engine.ports import Broken, NotSent
-from checkvalve.server.capacity.reply_memory import SMALL_REPLY, seat
+from checkvalve.server.capacity.reply_memory import SMALL_REPLY, reply_space
+from checkvalve.server.gateway.aiohttp_private import send_headers_unchanged
 
 LONGEST_HEADER = 64 * 1024
 # A write on a pooled connection that the upstream is just closing would be unknown. No common
@@ -39,20 +38,6 @@ def tls_context(extra_ca: str | None) -> ssl.SSLContext:
 def wire_headers(raw: tuple[tuple[bytes, bytes], ...]) -> Headers:
     """With each name spelt as it was sent."""
     return end_to_end((n.decode("latin-1"), v.decode(errors="surrogateescape")) for n, v in raw)
-
-
-def _serialize_headers(status_line: str, headers: Headers) -> bytes:
-    if all(map(str.isascii, headers.values())):
-        return _serialize_ascii(status_line, headers)
-    lines = [status_line, *(f"{name}: {value}" for name, value in headers.items())]
-    if any("\r" in line or "\n" in line for line in lines):
-        raise ValueError("a header holds a line break")
-    return "\r\n".join([*lines, "", ""]).encode(errors="surrogateescape")
-
-
-# aiohttp's own silently drops the bytes of a header that are not UTF-8, in both directions.
-_serialize_ascii: Callable[[str, Headers], bytes] = http_writer._serialize_headers
-http_writer._serialize_headers = _serialize_headers
 
 
 def cause(error: BaseException) -> str:
@@ -97,7 +82,7 @@ class _Response:
 
     async def read(self) -> bytes:
         content = self._response.content
-        if self._size > SMALL_REPLY and not content.is_eof() and (own := seat.get()):
+        if self._size > SMALL_REPLY and not content.is_eof() and (own := reply_space.get()):
             await own.grow_to(self._size)
         try:
             piece = await content.readany()
@@ -123,8 +108,7 @@ class HttpUpstream:
             max_line_size=LONGEST_HEADER,
             max_field_size=LONGEST_HEADER,
         )
-        # Its own keeps only one of two headers whose names differ in case.
-        self.session._prepare_headers = Headers  # type: ignore[method-assign, assignment]
+        send_headers_unchanged(self.session)
 
     @staticmethod
     def url(request: Request) -> URL:

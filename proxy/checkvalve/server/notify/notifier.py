@@ -13,17 +13,20 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from checkvalve.core.errors import StoreError
 from checkvalve.core.lifecycle import State
-from checkvalve.core.masking import Masker
 from checkvalve.core.values import compact
-from checkvalve.engine.admin.review import view
-from checkvalve.engine.pipeline import Engine
+from checkvalve.engine.admin import workflows
+from checkvalve.engine.admin.sheet import item_of
+from checkvalve.engine.admin.views import Item
+from checkvalve.engine.build import Engine
 from checkvalve.engine.ports import Broken, NotSent, Upstream
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.records import Record
 from checkvalve.policy.model import DAY
-from checkvalve.server.notify.webhook import Notice, Webhook
+from checkvalve.server.notify.webhook import Notice, NoticeItem, Webhook
 from checkvalve.store.base import FORMAT, Conflict, Expect, Put, version_of
 
 log = logging.getLogger(__name__)
@@ -36,10 +39,6 @@ _TAKEN_FOR = 30.0
 _LONGEST_PAUSE = 300.0
 _LONGEST_WARNING = 3600.0  # of a hold's expiry
 _KEEP_MARK = 365 * DAY  # for items that never expire
-_FIELDS = (
-    *("id", "kind", "api", "action", "operation", "agent", "run", "method", "url"),
-    *("reason", "args", "created_at", "expires_at"),
-)
 
 
 class _Undelivered(Exception):
@@ -51,7 +50,6 @@ class _Undelivered(Exception):
 class Notifier:
     def __init__(self, engine: Engine, upstream: Upstream, url: str, key: bytes) -> None:
         self.counts: Counter[str] = Counter(sent=0, failed=0)
-        self._engine = engine
         self._context = engine.context
         self._store = engine.context.store
         self._upstream = upstream
@@ -78,16 +76,16 @@ class Notifier:
         """Sends what is due. Returns a pause that keeps a long queue from costing much."""
         started = time.monotonic()
         queued = [call for call, _ in await self._store.members(keys.QUEUE, limit=2**31)]
-        overdue = await self._engine.workflow_admin.overdue()
+        overdue = await workflows.overdue(self._context)
         self._read_at = {call: self._read_at.get(call, 0.0) for call in queued}
-        still_open = {*queued, *(item["id"] for item in overdue)}
+        still_open = {*queued, *(item.id for item in overdue)}
         self._sent = {item: sent for item, sent in self._sent.items() if item in still_open}
         fresh_since = self._store.now() - len(queued) / _REREAD_PER_SECOND
         due = [call for call in queued if self._read_at[call] <= fresh_since]
         pause = min(5.0, 50 * (time.monotonic() - started)) if len(still_open) > 200 else 0.0
 
         for item in overdue:
-            await self._offer(self._notice("item.overdue", item, item["created_at"]))
+            await self._offer(self._notice("item.overdue", item, item.created_at))
         for start in range(0, len(due), _BATCH):
             for record in await self._context.ledger.get_many(due[start : start + _BATCH]):
                 if record:
@@ -98,20 +96,20 @@ class Notifier:
 
     def _notices(self, record: Record) -> Iterator[Notice]:
         if record.state is State.UNKNOWN and record.is_queued:
-            yield self._notice("item.unknown", view(record))
+            yield self._notice("item.unknown", item_of(self._context, record))
         elif record.state is State.HELD:
             # Held again for another reason, it needs a person again.
-            yield self._notice("item.new", view(record), sorted(record.findings))
+            yield self._notice("item.new", item_of(self._context, record), sorted(record.findings))
             warning = min(_LONGEST_WARNING, (record.expires_at - record.created_at) / 4)
             if 0 < record.expires_at - self._store.now() <= warning:
-                yield self._notice("item.expiring", view(record))
+                yield self._notice("item.expiring", item_of(self._context, record))
 
-    def _notice(self, kind: str, item: dict[str, Any], occasion: Any = None) -> Notice:
-        name = self._context.vault.name("notice", self._url, kind, item["id"], occasion)
-        return Notice(f"msg_{name}", kind, {field: item.get(field) for field in _FIELDS})
+    def _notice(self, kind: str, item: Item, occasion: Any = None) -> Notice:
+        name = self._context.vault.name("notice", self._url, kind, item.id, occasion)
+        return Notice(f"msg_{name}", kind, msgspec.convert(item, NoticeItem, from_attributes=True))
 
     async def _offer(self, notice: Notice) -> None:
-        sent = self._sent.setdefault(notice.item["id"], set())
+        sent = self._sent.setdefault(notice.item.id, set())
         if notice.id in sent or self._context.background.draining:
             return
         (entry,) = await self._store.read([_key(notice)])
@@ -143,25 +141,20 @@ class Notifier:
                 await store.commit([Expect(_key(notice), version), again])
             return failure
         self._report("")
-        self._sent[notice.item["id"]].add(notice.id)
+        self._sent[notice.item.id].add(notice.id)
         done = self._mark(notice, sent=True)
         await self._context.background.persist(lambda: store.commit([done]))
         return None
 
     def _mark(self, notice: Notice, **fields: Any) -> Put:
-        expires_at = notice.item["expires_at"]
+        expires_at = notice.item.expires_at
         keep = max(0, expires_at - self._store.now()) + DAY if expires_at else _KEEP_MARK
         return Put(_key(notice), compact({"format": FORMAT, **fields}).encode(), keep)
 
     async def _deliver(self, notice: Notice) -> None:
-        api = self._context.policy.apis.get(notice.item["api"])
-        masker = api.masker if api else Masker()  # `redact` may have grown since it was stored
-        item = {**notice.item, "args": masker.mask(notice.item["args"])}
-        item["reason"] = masker.scrub(item["reason"], notice.item["args"])
-        item["url"] = item["url"] and masker.target(item["url"])
         try:
             async with asyncio.timeout(_TIMEOUT):
-                request = self._webhook.request(notice._replace(item=item))
+                request = self._webhook.request(notice)
                 response = await self._upstream.open(request, _TIMEOUT)
         except TimeoutError:
             raise _Undelivered(f"no reply within {_TIMEOUT:g}s") from None

@@ -8,11 +8,13 @@ import time
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from yarl import URL
 
+from checkvalve.core.codec import plain
 from checkvalve.core.errors import UsageError
 from checkvalve.core.http import Headers, Request
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 from checkvalve.home import Home
 from checkvalve.store.vault import Vault
 
@@ -30,10 +32,28 @@ _HEADLINES = {
 }
 
 
+class NoticeItem(Struct, kw_only=True):
+    """The part of a queue's item that a receiver gets."""
+
+    id: str
+    kind: str
+    api: str | None = None
+    action: str | None
+    operation: str | None = None
+    agent: str | None
+    run: str | None
+    method: str | None = None
+    url: str | None = None
+    reason: str
+    args: dict[str, Any]
+    created_at: float
+    expires_at: float | None = None
+
+
 class Notice(NamedTuple):
     id: str  # the same for each attempt
     type: str
-    item: dict[str, Any]
+    item: NoticeItem
 
 
 def signing_key(home: Home, vault: Vault) -> bytes:
@@ -80,23 +100,28 @@ class Webhook:
 
 def _headline(notice: Notice) -> str:
     """Receivers read this as markup, so it holds no word of an agent's or an upstream's."""
-    return "Checkvalve: " + _HEADLINES[notice.type].format(id=notice.item["id"])
+    return "Checkvalve: " + _HEADLINES[notice.type].format(id=notice.item.id)
 
 
 def _plain(notice: Notice) -> dict[str, Any]:
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    return {"type": notice.type, "timestamp": now, "text": _headline(notice), "data": notice.item}
+    return {
+        "type": notice.type,
+        "timestamp": now,
+        "text": _headline(notice),
+        "data": plain(notice.item),
+    }
 
 
 def _for_slack(notice: Notice) -> dict[str, Any]:
     item = notice.item
-    what = item["action"] or item["operation"] or f"{item['method']} {item['url']}"
+    what = item.action or item.operation or f"{item.method} {item.url}"
     lines = [
-        f"Call: {what}" if item["kind"] != "deadline" else "",
-        f"Agent: {item['agent']}, in run {item['run']}" if item["agent"] else "",
-        f"Reason: {item['reason']}",
-        f"Arguments: {json.dumps(item['args'], ensure_ascii=False)}" if item["args"] else "",
-        f"Next: checkvalve queue show {item['id']}",
+        f"Call: {what}" if item.kind != "deadline" else "",
+        f"Agent: {item.agent}, in run {item.run}" if item.agent else "",
+        f"Reason: {item.reason}",
+        f"Arguments: {json.dumps(item.args, ensure_ascii=False)}" if item.args else "",
+        f"Next: checkvalve queue show {item.id}",
     ]
     return {
         "text": _headline(notice),

@@ -1,0 +1,1 @@
+"""A server's processes: their sockets, the children, and one policy for all of them."""

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from checkvalve.core.errors import CheckvalveError, StoreError
-from checkvalve.core.values import compact
-from checkvalve.engine.pipeline import Engine
-from checkvalve.engine.state import keys
+from checkvalve.engine.admin import workflows
+from checkvalve.engine.build import Engine
+from checkvalve.eventlog.events import OperatorEvent, of_operator
 from checkvalve.policy.model import Policy
 from checkvalve.policy.sources import Source
 from checkvalve.server.process.children import Child, Gone, Orders
@@ -23,7 +23,6 @@ from checkvalve.server.process.policy_files import (
     unpacked,
 )
 from checkvalve.settings import Settings
-from checkvalve.store.base import FORMAT, Append
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +69,6 @@ class Reloader:
         self.loaded_at = engine.context.store.now()
         self.counts: Counter[str] = Counter(ok=0, failed=0)
         self.lock = asyncio.Lock()
-        self._engine = engine
         self._context = engine.context
         self._settings = settings
         self._children = children
@@ -161,11 +159,12 @@ class Reloader:
         fields = {"event": "reloaded", "policy": policy.hash, "previous": previous}
         log.info("policy %s is in force, after %s", policy.hash, previous, extra={"fields": fields})
 
-        event = {"kind": "reloaded", "at": now, "policy": policy.hash, "previous": previous}
-        append = Append(compact({"format": FORMAT, **event}).encode(), keys.OPERATORS)
+        append = of_operator(
+            OperatorEvent(kind="reloaded", at=now, policy=policy.hash, previous=previous)
+        )
         await self._context.background.persist(lambda: self._context.store.commit([append]))
         with contextlib.suppress(StoreError):
-            self.warnings = await self._engine.workflow_admin.warnings()
+            self.warnings = await workflows.warnings(self._context)
             for warning in self.warnings:
                 log.warning("%s", warning)
 

@@ -1,17 +1,16 @@
 """The connections to the proxy port, and the bounds that mitmproxy does not put on them."""
 
 import asyncio
-import collections
 from dataclasses import dataclass, field
-from typing import Any
 
 from mitmproxy import connection, http
 from mitmproxy.addons import proxyserver
 from mitmproxy.proxy import layers, mode_specs, server_hooks
 
 from checkvalve.core.verdicts import Refusal
-from checkvalve.server.capacity.connections import Lobby
+from checkvalve.server.capacity.connections import OpenConnections
 from checkvalve.server.proxy.logins import Login
+from checkvalve.server.proxy.mitmproxy_private import Connections, http2_backlog
 
 _STREAMS_PER_CLIENT = 256  # mitmproxy's own 5 would let held calls stall an HTTP/2 client
 _LARGE_READ = 16 * 1024
@@ -25,7 +24,7 @@ class Client:
 
     redirected: bool  # by the network: it does not know of the proxy
     unread: bool  # it has a destination, and its first bytes are yet to be looked at
-    handler: Any
+    own: Connections
     transport: asyncio.Transport
     login: Login = field(default_factory=Login)  # of its tunnel
     tunnelled: bool = False
@@ -43,38 +42,32 @@ class Client:
 class Clients:
     """A mitmproxy addon."""
 
-    def __init__(self, server: proxyserver.Proxyserver, lobby: Lobby) -> None:
+    def __init__(self, server: proxyserver.Proxyserver, connections: OpenConnections) -> None:
         self.by_id: dict[str, Client] = {}
         self._server = server
-        self._lobby = lobby
+        self._connections = connections
 
     def running(self) -> None:
-        self._watching = asyncio.create_task(self._lobby.watch())
+        self._watching = asyncio.create_task(self._connections.watch())
 
     def client_connected(self, client: connection.Client) -> None:
-        connections = self._server.connections
-        handler = (
-            connections.get(client.id)
-            or connections[client.transport_protocol, client.peername, client.sockname]
-        )
-        handler.max_conns = collections.defaultdict(lambda: asyncio.Semaphore(_STREAMS_PER_CLIENT))
+        own = Connections(self._server, client, _STREAMS_PER_CLIENT)
         redirected = isinstance(client.proxy_mode, mode_specs.TransparentMode)
-        io: Any = handler.transports[client]
-        known = self.by_id[client.id] = Client(redirected, redirected, handler, io.writer.transport)
-        io.reader = _HeadCounter(io.reader, known, self._lobby)
-        self._lobby.enter(known.transport)
+        known = self.by_id[client.id] = Client(redirected, redirected, own, own.transport)
+        own.wrap_reader(client, lambda reader: _HeadCounter(reader, known, self._connections))
+        self._connections.enter(known.transport)
 
     def client_disconnected(self, client: connection.Client) -> None:
         if known := self.by_id.pop(client.id, None):
-            self._lobby.leave(known.transport)
+            self._connections.leave(known.transport)
 
     def head_ended(self, client: Client, *, expects_another: bool = False) -> None:
         client.expects_head = expects_another
-        self._lobby.head_ended(client.transport)
+        self._connections.head_ended(client.transport)
 
     def call_began(self, client: Client, flow: http.HTTPFlow) -> None:
         client.calls.add(flow.id)
-        self._lobby.call_began(client.transport)
+        self._connections.call_began(client.transport)
 
     def request_ended(self, flow: http.HTTPFlow) -> None:
         if client := self.by_id.get(flow.client_conn.id):
@@ -84,23 +77,26 @@ class Clients:
         if not flow.websocket and (client := self.by_id.get(flow.client_conn.id)):
             client.calls.discard(flow.id)
             if not client.calls:
-                self._lobby.call_ended(client.transport)
+                self._connections.call_ended(client.transport)
 
     error = response
 
     def server_connected(self, data: server_hooks.ServerConnectionHookData) -> None:
-        if (client := self.by_id.get(data.client.id)) and client.http2:
-            io = client.handler.transports[data.server]
-            io.reader = _PacedReply(io.reader, client.http2, data.server)
+        if (client := self.by_id.get(data.client.id)) and (layer := client.http2):
+            client.own.wrap_reader(
+                data.server, lambda reader: _PacedReply(reader, layer, data.server)
+            )
 
 
 class _HeadCounter:
     """A client's reader. mitmproxy would gather a request's head without end."""
 
-    def __init__(self, reader: asyncio.StreamReader, client: Client, lobby: Lobby) -> None:
+    def __init__(
+        self, reader: asyncio.StreamReader, client: Client, connections: OpenConnections
+    ) -> None:
         self._reader = reader
         self._client = client
-        self._lobby = lobby
+        self._connections = connections
 
     async def read(self, size: int) -> bytes:
         data, client = await self._reader.read(size), self._client
@@ -110,7 +106,7 @@ class _HeadCounter:
         while client.deciding:  # noqa: ASYNC110
             await asyncio.sleep(_MOMENT)
         if client.expects_head and data.strip():
-            self._lobby.head_grew(client.transport, len(data))
+            self._connections.head_grew(client.transport, len(data))
         return data
 
 
@@ -129,16 +125,7 @@ class _PacedReply:
 
     async def read(self, size: int) -> bytes:
         pause = _MOMENT
-        while self._backlog() > _BACKLOG:
+        while http2_backlog(self._layer, self._server) > _BACKLOG:
             await asyncio.sleep(pause)
             pause = min(1.0, pause * 1.2)
         return await self._reader.read(size)
-
-    def _backlog(self) -> int:
-        near: Any = self._layer.connections[self._layer.context.client]
-        return sum(
-            len(piece.data)
-            for number, pieces in near.h2_conn.stream_buffers.items()
-            if (stream := self._layer.streams.get(number)) and stream.context.server is self._server
-            for piece in pieces
-        )

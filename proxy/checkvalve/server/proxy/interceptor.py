@@ -7,11 +7,11 @@ from typing import Any
 
 from mitmproxy import certs, master, options, platform
 from mitmproxy.addons import core, proxyserver, tlsconfig
-from mitmproxy.proxy import mode_servers
 
 from checkvalve.server.capacity.acceptor import Acceptor
-from checkvalve.server.capacity.connections import Lobby
+from checkvalve.server.capacity.connections import OpenConnections
 from checkvalve.server.process.listeners import make_room
+from checkvalve.server.proxy import mitmproxy_private
 from checkvalve.server.proxy.clients import Clients
 from checkvalve.server.proxy.reroute import Reroute
 
@@ -27,9 +27,10 @@ def ensure_ca(folder: Path) -> bytes:
 
 async def start(config: dict[str, Any], listener: socket.socket) -> tuple[Acceptor, Reroute]:
     """Serves on a socket that the main process has bound, and that other workers may share."""
+    mitmproxy_private.check()
     proxy = master.Master(options.Options())
     server = proxyserver.Proxyserver()  # type: ignore[no-untyped-call]
-    clients = Clients(server, Lobby(make_room(config["max_calls"])[1]))
+    clients = Clients(server, OpenConnections(make_room(config["max_calls"])[1]))
     reroute = Reroute(config, clients)
     addons = [core.Core(), server, clients, reroute, tlsconfig.TlsConfig()]
     proxy.options.update(confdir=config["ca_folder"])  # type: ignore[no-untyped-call]
@@ -43,14 +44,11 @@ async def start(config: dict[str, Any], listener: socket.socket) -> tuple[Accept
     }
     proxy.options.update_known(**settings, tcp_timeout=quiet_for)  # type: ignore[no-untyped-call]
     await proxy.running()
-    regular: Any = mode_servers.ServerInstance.make("regular", server)
-    transparent: Any = config["transparent"] and mode_servers.ServerInstance.make(
-        "transparent", server
-    )
+    regular = mitmproxy_private.stream_handler("regular", server)
+    transparent = config["transparent"] and mitmproxy_private.stream_handler("transparent", server)
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        mode = transparent if transparent and _was_redirected(writer) else regular
-        await mode.handle_stream(reader, writer)
+        await (transparent if transparent and _was_redirected(writer) else regular)(reader, writer)
 
     def protocol() -> asyncio.Protocol:
         return asyncio.StreamReaderProtocol(asyncio.StreamReader(), accept)

@@ -12,8 +12,8 @@ from aiohttp import web
 from checkvalve import __version__
 from checkvalve.core.errors import CheckvalveError, StoreError
 from checkvalve.core.lifecycle import State
+from checkvalve.engine.build import Engine
 from checkvalve.engine.observing import Handled
-from checkvalve.engine.pipeline import Engine
 from checkvalve.engine.state import keys
 from checkvalve.server.process.children import Child
 from checkvalve.server.process.reloading import Reloader

@@ -7,7 +7,7 @@ from xml.sax.saxutils import escape
 
 from checkvalve.core.http import Bounds, Headers, Reply
 from checkvalve.core.lifecycle import State
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 from checkvalve.core.verdicts import Refusal
 from checkvalve.wire.compression import decompress
 from checkvalve.wire.protocols.base import Proof, status_proof

@@ -12,7 +12,7 @@ from checkvalve.core.call import Operation
 from checkvalve.core.errors import TooLarge, Unreadable
 from checkvalve.core.http import Bounds, Headers, Reply, Request, media_type
 from checkvalve.core.lifecycle import State
-from checkvalve.core.masking import printable
+from checkvalve.core.values import printable
 from checkvalve.core.verdicts import Refusal
 from checkvalve.policy.model import Api
 from checkvalve.wire.compression import decompress

@@ -6,13 +6,14 @@ from pathlib import Path
 from aiohttp import web
 
 from checkvalve.core.errors import NotFound
+from checkvalve.engine.admin import workflows
 from checkvalve.engine.admin.gauges import Gauges
+from checkvalve.engine.build import Engine
 from checkvalve.engine.guards.freezes import EVERYTHING
-from checkvalve.engine.pipeline import Engine
 from checkvalve.engine.state import keys
 from checkvalve.server.admin.access import NotAllowed, UnknownToken, asker, bearer
-from checkvalve.server.admin.console.sessions import TICKET_LIFE, Sessions
-from checkvalve.server.admin.operations import text_fields
+from checkvalve.server.admin.operations import as_json, text_fields
+from checkvalve.server.admin.sessions import TICKET_LIFE, Sessions
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {
@@ -43,7 +44,6 @@ async def add_browser_headers(request: web.Request, response: web.StreamResponse
 class ConsoleRoutes:
     def __init__(self, engine: Engine, sessions: Sessions) -> None:
         self._context = engine.context
-        self._workflows = engine.workflow_admin
         self._gauges = Gauges(engine.context)
         self._sessions = sessions
         self._files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
@@ -102,8 +102,8 @@ class ConsoleRoutes:
         )
 
     async def _limits(self, request: web.Request) -> web.Response:
-        return web.json_response(await self._gauges.limits())
+        return as_json(await self._gauges.limits())
 
     async def _diagrams(self, request: web.Request) -> web.Response:
         names = self._context.policy.workflows
-        return web.json_response([await self._workflows.show(name, None) for name in names])
+        return as_json([workflows.diagram(self._context, name) for name in names])

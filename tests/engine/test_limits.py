@@ -1,9 +1,9 @@
-import time
 import uuid
 
 import pytest
 
 from tests.support.proxy import call_id, message, verdict
+from tests.support.waiting import sleep
 
 POLICY = """
 holds: {wait: 0s}
@@ -29,6 +29,7 @@ def pay(agent, amount):
     return agent.post("/pay", json={"amount": amount, "n": uuid.uuid4().hex})
 
 
+@pytest.mark.real
 def test_no_race_overshoots_a_sum(api, agent, pool):
     replies = list(pool.map(lambda _: pay(agent, 30), range(25)))
     assert (sorted(map(verdict, replies)), len(api.effects)) == (
@@ -40,6 +41,7 @@ def test_no_race_overshoots_a_sum(api, agent, pool):
     assert verdict(pay(agent, 10)) == "allowed"
 
 
+@pytest.mark.real
 def test_a_failed_call_gives_its_share_back_and_an_unknown_one_keeps_it(api, agent, proxy):
     api.fail_next(before=400)
     pay(agent, 100)
@@ -60,7 +62,7 @@ def test_a_replay_is_not_charged(agent):
 def test_the_window_slides(api, proxy):
     agent = proxy.agent()
     verdicts = [verdict(agent.post("/ping", json={"n": n})) for n in range(3)]
-    time.sleep(2.1)
+    sleep(2.1)
     assert verdict(agent.post("/ping", json={"n": 2})) == "allowed"
     assert verdicts == ["allowed", "allowed", "blocked"]
 

@@ -8,21 +8,31 @@ from checkvalve.core.verdicts import Verdict
 from checkvalve.engine.context import Context
 from checkvalve.engine.observing import Observed
 from checkvalve.engine.ports import Client
-from checkvalve.engine.turn import Turn
-from checkvalve.eventlog import events
+from checkvalve.engine.stages import Guard, Matched
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.runs import CHAOS_LABEL, labels_in, lineage
 from checkvalve.store.base import Conflict, Expect, Put
 
 
-class Lossy(Observed):
+def _keys(matched: Matched) -> list[str]:
+    return list(map(keys.labels, lineage(matched.call.run)))
+
+
+def wrap(ctx: Context, matched: Matched, client: Client) -> Client:
+    label = labels_in(map(matched.stored.get, _keys(matched))).get(CHAOS_LABEL)
+    return _Lossy(ctx, matched, client, label) if label and matched.call.fingerprint else client
+
+
+class _Lossy(Observed):
     """Cuts the connection in place of a reply's end, by which time its outcome is on record.
 
     The run's label is the rate. Any words after it name the trial: under a new name, writes that
     have lost a reply before can lose one again.
     """
 
-    def __init__(self, context: Context, turn: Turn, client: Client) -> None:
+    def __init__(self, ctx: Context, matched: Matched, client: Client, label: str) -> None:
         super().__init__(client)
-        self._context, self._turn = context, turn
+        self._ctx, self._call, self._label = ctx, matched.call, label
         self._head: Reply | None = None
 
     async def send(self, reply: Reply) -> bool:
@@ -49,7 +59,7 @@ class Lossy(Observed):
         return True
 
     async def _draw(self, call_id: str) -> bool:
-        store, call, label = self._context.store, self._turn.call, self._turn.run.chaos
+        store, call, label = self._ctx.store, self._call, self._label
         try:
             rate = float(label.partition(" ")[0])
         except ValueError:
@@ -59,10 +69,13 @@ class Lossy(Observed):
         is_drawn = int(call.fingerprint[:4], 16) < rate * 16**4
         if not is_drawn and (await store.read([first]))[0]:
             return False
-        record = await self._context.ledger.get(call_id)
+        record = await self._ctx.ledger.get(call_id)
         if record is None or record.state is not State.APPLIED:
             return False
-        marks = [Put(key, b"", self._context.keep) for key in (first, this)]
-        event = events.append("reply_dropped", record, store.now())
-        await store.commit([Expect(this if is_drawn else first, None), *marks, event])
+        drawn = [Put(key, b"", self._ctx.keep) for key in (first, this)]
+        event = record.log(record.event("reply_dropped", store.now()))
+        await store.commit([Expect(this if is_drawn else first, None), *drawn, event])
         return True
+
+
+GUARD = Guard(lambda policy, api, action, effect: effect == "write", keys=_keys)

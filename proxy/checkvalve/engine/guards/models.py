@@ -1,0 +1,53 @@
+"""Notes which model serves a run. `decide` holds its writes once that was not an approved one."""
+
+from collections.abc import Mapping
+
+from checkvalve.core.values import as_text
+from checkvalve.engine.context import Context
+from checkvalve.engine.stages import Committed, Guard, Inspection, Matched, Result
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.runs import lineage
+from checkvalve.store.base import Entry, Op, Put
+
+_NOTED = "model"  # in `Result.metered`
+
+
+def _keys(matched: Matched) -> list[str]:
+    runs = lineage(matched.call.run) if matched.policy.checks_models else []
+    return list(map(keys.unapproved_model, runs))
+
+
+def unapproved(matched: Matched, stored: Mapping[str, Entry | None]) -> str:
+    return next((entry.value.decode() for entry in map(stored.get, _keys(matched)) if entry), "")
+
+
+def _served_by(ctx: Context, sent: Committed, model: str) -> list[Op]:
+    """A reply that names no model has not shown that it came from an approved one."""
+    model, event = model or "(unnamed)", sent.record.event("model", ctx.store.now())
+    run, name, event.model = sent.call.run, model[:200].encode(errors="replace"), model[:200]
+    ops: list[Op] = [Put(keys.model(run), name, ctx.keep), sent.record.log(event)]
+    if not sent.api.approves(model):
+        ops.append(Put(keys.unapproved_model(run), name, ctx.keep))
+    return ops
+
+
+def _inspect(ctx: Context, sent: Committed, reply: Inspection, result: Result) -> None:
+    if sent.action.model and _NOTED not in result.metered:
+        model = sent.action.model.value(reply.scopes[0])
+        if model or not reply.is_partial:
+            result.if_applied += _served_by(ctx, sent, as_text(model) if model else "")
+            result.metered[_NOTED] = 1
+
+
+async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
+    if result.is_stream and sent.action.model and _NOTED not in result.metered:
+        await ctx.commit_once(f"{sent.call.id}:model", _served_by(ctx, sent, ""))
+
+
+GUARD = Guard(
+    lambda policy, api, action, effect: action.model or policy.checks_models,
+    keys=_keys,
+    inspect=_inspect,
+    settle=_settle,
+    reads_streams=True,
+)

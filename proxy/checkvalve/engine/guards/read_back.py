@@ -1,0 +1,115 @@
+"""Prepares for `reconcile`, so that a later read-back cannot take another call's effect for ours.
+
+Before the send it notes the items that match already. Once a call is applied, it notes which items
+that call has made. `retries.read_back` uses both.
+"""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from checkvalve.core.call import Scope
+from checkvalve.core.ids import digest
+from checkvalve.core.values import canonical
+from checkvalve.core.verdicts import Refusal, Verdict
+from checkvalve.engine import kept
+from checkvalve.engine.context import Context
+from checkvalve.engine.ports import Broken, NotSent
+from checkvalve.engine.stages import Guard, Judged, Result
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.ledger import micros
+from checkvalve.engine.state.transaction import Transaction
+from checkvalve.engine.upstream import own_requests
+from checkvalve.policy.expressions import FAILURES
+from checkvalve.policy.model import Reconcile
+from checkvalve.store.base import Put, Raise
+
+NO_ANSWER = (NotSent, Broken, Refusal, *FAILURES)
+_BASELINE_TIMEOUT = 3.0  # it stands between the re-fetch and the send
+_UNIX_TIME = re.compile(r"\b(?:1[6-9]|2[0-9])[0-9]{8}\b")
+
+
+def rule_of(judged: Judged) -> Reconcile:
+    if judged.action.reconcile is None:
+        raise Refusal(Verdict.BLOCKED, "The policy has no read-back for it any more.")
+    return judged.action.reconcile
+
+
+def item_name(item: Any) -> str:
+    return digest(str(item["id"]) if _has_id(item) else [item])
+
+
+def _has_id(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("id") is not None
+
+
+async def ask(ctx: Context, judged: Judged, timeout: float = own_requests.TIMEOUT) -> Scope:
+    rule, access = rule_of(judged), own_requests.Access.of(judged).to(judged.api)
+    read = rule.read.fill(judged.scope())
+    answer = await own_requests.ask(ctx, access, read, timeout=timeout, breaker=False)
+    status, wanted = answer.head.status, rule.found.reads.get("response") or {}
+    # An error holds no items, but proves nothing, unless `found` looks at it.
+    if status in (404, 410) and "status" in wanted:
+        return answer.scope()
+    if not 200 <= status < 300:
+        raise Broken(f"{judged.api.name} answered {status}")
+    if answer.error and "error" not in wanted:
+        raise Broken(f"{judged.api.name} answered with an error")
+    return answer.scope()
+
+
+def found(judged: Judged, response: Scope) -> dict[str, Any]:
+    """The items that may be the call's effect, by name."""
+    expression = rule_of(judged).found
+    if not isinstance(items := expression.value({**judged.scope(), **response}), list):
+        raise expression.failure("it is no list")
+    return {item_name(item): item for item in items}
+
+
+def _is_used(judged: Judged) -> bool:
+    return bool(judged.action.reconcile) and isinstance(judged.call.request.body, bytes)
+
+
+def _check(judged: Judged) -> None:
+    """A call for which no read-back could be made is not sent."""
+    if _is_used(judged):
+        as_sent = replace(judged, call=replace(judged.call, sent_at=judged.call.time))
+        rule_of(judged).read.fill(as_sent.scope())
+
+
+async def _commit(ctx: Context, plan: Judged, tx: Transaction) -> None:
+    if not _is_used(plan):
+        return
+    read = rule_of(plan).read.fill(plan.scope())
+    # Calls that ask the same question, but for a time in it, can find each other's items.
+    question = _UNIX_TIME.sub(
+        "", canonical([read.method, read.path, read.query, read.json, read.form])
+    )
+    tx.record.read_back = "readback:" + digest(plan.api.name, plan.base.site, question)
+    try:
+        before = list(found(plan, await ask(ctx, plan, _BASELINE_TIMEOUT)))
+    except NO_ANSWER:
+        before = None  # it is only extra evidence: ownership and `found` still decide
+    kept.keep(ctx, plan, tx, plan.facts.when_held, before)
+
+
+async def _applied(ctx: Context, tx: Transaction, result: Result) -> None:
+    record, made = tx.record, [] if result.made is None else [result.made]
+    if not record.read_back:
+        return
+    if isinstance(result.made, dict) and "id" not in result.made:  # as in {"data": {"id": 1}}
+        made += [item for item in result.made.values() if isinstance(item, dict)]
+    if not any(map(_has_id, made)):
+        tx.add(Raise(keys.unowned_item(record.read_back), micros(tx.now), record.keep))
+    for item in made:
+        tx.add(
+            Put(keys.item_owner(record.read_back, item_name(item)), record.id.encode(), record.keep)
+        )
+
+
+GUARD = Guard(
+    lambda policy, api, action, effect: action.reconcile and effect == "write",
+    check=_check,
+    commit=_commit,
+    applied=_applied,
+)

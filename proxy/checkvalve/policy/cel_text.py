@@ -1,0 +1,64 @@
+"""All that is read from the text of a CEL expression. The runtime gives no syntax tree."""
+
+import re
+from collections.abc import Collection, Iterator
+
+# What an expression reads of a value: some of its fields, or (None) all of it.
+Reads = dict[str, "Reads | None"]
+Chain = tuple[str, ...]
+
+_STRING = "|".join(
+    [r"[rR]'''.*?'''", r'[rR]""".*?"""', r"[rR]'[^']*'", r'[rR]"[^"]*"']
+    + [rf"{q}(?:\\.|[^\\])*?{q}" for q in ("'''", '"""', "'", '"')]
+)
+_FIELD = r"""\.\??(\w++)(?!\s*(?:\(|//))|\[\??(?:'([\w .-]*)'|"([\w .-]*)")\]"""
+_CHAIN = re.compile(rf"(?<=[\w)\]])\.\??\w+|(?P<root>\w+)(?P<fields>(?:{_FIELD})*)")
+_CHAIN_IN_CODE = re.compile(rf"//[^\n]*|[bB]?(?:{_STRING})|{_CHAIN.pattern}", re.DOTALL)
+_NULL_CHECK = re.compile(r"(?<=\w)(?=\s*[!=]=\s*null\b)")
+_ARGUMENT = re.compile(r"args\.(\w+)|args\.\?(\w+)\.orValue\([\w.]+\)")
+_THRESHOLD = re.compile(r"((?:args|vars)(?:\.\w+)+) *([<>])=? *([0-9]+(?:\.[0-9]+)?)")
+_NUMBER = r"(?:0x[0-9a-f]+|[0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)"
+# A number that is only compared with, or is an index, is never the result.
+_RESULT = re.compile(rf"[<>=]\s*{_NUMBER}|(?<=[\w)\]])\[\??[0-9]+\]|[a-z_]\w*|({_NUMBER})", re.I)
+
+
+def reads(source: str, names: Collection[str], *, also_in_strings: bool = False) -> Reads:
+    """Finds chains such as `args.a.b`. Where one ends, all that lies below counts as read."""
+    tree: Reads = {}
+    for token in (_CHAIN if also_in_strings else _CHAIN_IN_CODE).finditer(source):
+        if token["root"] not in names:
+            continue
+        fields = [field[field.lastindex or 0] for field in re.finditer(_FIELD, token["fields"])]
+        *parents, last = token["root"], *fields
+        level: Reads | None = tree
+        for name in parents:
+            level = level.setdefault(name, {}) if level is not None else None
+        if level is not None:
+            level[last] = None
+    return tree
+
+
+def chains(tree: Reads) -> Iterator[Chain]:
+    for name, below in tree.items():
+        yield from [(name, *rest) for rest in chains(below)] if below else [(name,)]
+
+
+def sparing_null_checks(source: str) -> str:
+    """Text in which `x != null` reads a made-up field of x, and so none of its real ones."""
+    return _NULL_CHECK.sub(".only_its_presence", source)
+
+
+def passed_argument(source: str) -> str | None:
+    """The argument's name, if the expression does nothing but pass one on."""
+    found = _ARGUMENT.fullmatch(source)
+    return found[found.lastindex or 0] if found else None
+
+
+def threshold(source: str) -> tuple[str, str, float] | None:
+    """The value, `<` or `>`, and the number, if the expression only compares the two."""
+    found = _THRESHOLD.fullmatch(source)
+    return (found[1], found[2], float(found[3])) if found else None
+
+
+def may_give_zero(source: str) -> bool:
+    return any(re.fullmatch(r"0x0+|[0.]+(e.*)?", n, re.I) for n in _RESULT.findall(source))
