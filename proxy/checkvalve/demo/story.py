@@ -19,6 +19,8 @@ _HERE = Path(__file__).parent
 
 @dataclass
 class Take:
+    """One play of the story, with or without Checkvalve."""
+
     refunds: dict[str, list[int]]
     verdicts: dict[str, str | None]
     messages: list[str]

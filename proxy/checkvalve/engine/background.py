@@ -18,6 +18,8 @@ _MOST_RETRYING = 10_000
 
 
 class Background:
+    """The tasks that outlive a request. A stop waits for them."""
+
     def __init__(self) -> None:
         self.draining = False
         self._tasks: dict[asyncio.Task[Any], bool] = {}

@@ -104,7 +104,7 @@ def _apply_guards(judged: Judged) -> None:
 
 
 def _check_websocket(judged: Judged) -> None:
-    if judged.call.action is None or judged.takes_turns:
+    if judged.call.action is None or judged.needs_order:
         reason = "The messages of a WebSocket cannot be checked, and no action allows this one."
         raise Refusal(Verdict.BLOCKED, reason)
     if judged.decision.findings:

@@ -17,6 +17,8 @@ from checkvalve.wire.compression import too_large
 
 
 class Kept(Struct):
+    """What a call was judged on. It is stored beside its request."""
+
     request: tuple[str, str, str, list[tuple[str, str]]]  # method, origin, target and headers
     base: str
     has_body: bool

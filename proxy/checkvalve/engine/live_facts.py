@@ -36,7 +36,7 @@ class LiveFacts:
         locks.check_order(self._claim.record)
         if (
             self._claim.is_tracked
-            and matched.takes_turns
+            and matched.needs_order
             and any(a.remember for a in matched.actions)
         ):
             # Otherwise two first calls at once could each bind the run to another value.
@@ -55,7 +55,7 @@ class LiveFacts:
         if matched.is_write and self.facts.fetched:
             await beliefs.load(ctx, matched, self.facts)
         may_have_waited = self._claim.record.version or self._claim.lost_a_race
-        if may_have_waited and matched.takes_turns and (api.reground or api.reads_run):
+        if may_have_waited and matched.needs_order and (api.reground or api.reads_run):
             stored = await read_stored(ctx, matched)
             if api.reads_run:
                 known = await run_facts(ctx.store, ctx.vault, run, matched.policy.remembered)

@@ -9,6 +9,8 @@ from checkvalve.engine.state.records import Record
 
 
 class Handled(NamedTuple):
+    """A call that is over, as observers get it."""
+
     headers: Headers  # the request's
     record: Record | None  # None if no policy guards the request
     verdict: str  # empty if the agent left before it had an answer

@@ -109,7 +109,7 @@ async def attempt(
 
 
 async def _judge(ctx: Context, matched: Matched, claim: Claim) -> Judged:
-    """The live facts wait for the call's turn at each resource before they read it."""
+    """The live facts queue for each resource's lock before they read it."""
     return await evaluate(matched, LiveFacts(ctx, matched, claim), claim.record.approved)
 
 

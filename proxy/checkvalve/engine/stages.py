@@ -77,7 +77,7 @@ class Matched:
         return self.call.effect == "write"
 
     @property
-    def takes_turns(self) -> bool:
+    def needs_order(self) -> bool:
         """Even as a read, it changes what the next call is judged on."""
         return self.is_write or any(a.workflows or a.binds_run for a in self.actions)
 

@@ -40,6 +40,8 @@ _LAST_SEAL_TIMEOUT = 1.0
 
 
 class Seal(Struct, frozen=True):
+    """A hash over a stretch of the log, chained to the one before."""
+
     number: int = 0
     hash: str = ""
     at: float = 0.0
@@ -61,6 +63,8 @@ class Seal(Struct, frozen=True):
 
 
 class Head(Struct, frozen=True):
+    """The latest seal, and how far back the log must reach."""
+
     seal: Seal
     retention: float
     trimmed_to: float = 0.0  # how far an earlier, shorter retention may have reached

@@ -81,6 +81,8 @@ class CallView(Struct, kw_only=True):
 
 
 class Traced(Shape):
+    """The answer to `trace`."""
+
     calls: list[CallView]  # the oldest first
     events: list[OperatorEvent]  # what was done to the run
     run: str | None = None  # one of these two was asked for

@@ -18,6 +18,8 @@ _STEPPING = (*DECIDING, "flow")
 
 
 class Linker:
+    """Joins the policy files: what refers to another API, and limits and workflows."""
+
     def __init__(self, apis: dict[str, Api]) -> None:
         self._apis = apis
         self._limited: dict[ActionId, list[Limit]] = {}

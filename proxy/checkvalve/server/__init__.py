@@ -1,1 +1,6 @@
-"""The listeners: the interceptor, the gateway and the admin API; and the client that sends."""
+"""The listeners around the engine.
+
+A request comes in at `proxy`, which hands it on, or at `gateway`, which gives it to the engine and
+sends what that allows. `capacity` bounds both. `admin` serves people, `telemetry` and `notify`
+report, and `process` keeps the processes running on one policy.
+"""

@@ -16,6 +16,8 @@ NO_TOKEN = f"Checkvalve needs the agent's token, as the proxy password or in {TO
 
 @dataclass(slots=True)
 class Note:
+    """What the interceptor knows of a request, and passes to the gateway in a header."""
+
     address: str
     origin: str = ""  # empty if the agent asked the proxy for the gateway itself
     user: str = ""  # the proxy user name: AGENT or AGENT+RUN

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -176,12 +177,12 @@ class Store(ABC):
         self,
         index: str,
         *,
+        above: float = -math.inf,
         up_to: float | None = None,
         offset: int = 0,
         limit: int = 1000,
-        highest_first: bool = False,
     ) -> list[tuple[str, float]]:
-        """Members with their scores, by default the lowest first."""
+        """Members with their scores, the lowest first."""
 
     @abstractmethod
     async def log(

@@ -220,9 +220,11 @@ class RedisStore(Store):
         moving = sum(int(offset) > self._first_offset for _, _, offset in role[2])
         self._replicas = max(self._replicas, moving)
 
-    def _set_clock(self, told: float, asked_at: float) -> None:
+    def _set_clock(self, reported: float, asked_at: float) -> None:
         """Moves only as far as the answer proves: one that was read late must not hide a pause."""
-        self._clock_offset = min(max(self._clock_offset, told - time.time()), told - asked_at)
+        self._clock_offset = min(
+            max(self._clock_offset, reported - time.time()), reported - asked_at
+        )
 
     async def read(self, keys: Sequence[str]) -> list[Entry | None]:
         if not keys:
@@ -257,17 +259,14 @@ class RedisStore(Store):
         self,
         index: str,
         *,
+        above: float = -math.inf,
         up_to: float | None = None,
         offset: int = 0,
         limit: int = 1000,
-        highest_first: bool = False,
     ) -> list[tuple[str, float]]:
-        top = "+inf" if up_to is None else up_to
-        command, *bounds = (
-            ("ZREVRANGEBYSCORE", top, "-inf") if highest_first else ("ZRANGEBYSCORE", "-inf", top)
-        )
+        bounds = f"({above}", "+inf" if up_to is None else up_to
         flat = await self._batcher.submit(
-            (command, f"{PREFIX}i:{index}", *bounds, "WITHSCORES", "LIMIT", offset, limit)
+            ("ZRANGEBYSCORE", f"{PREFIX}i:{index}", *bounds, "WITHSCORES", "LIMIT", offset, limit)
         )
         return [(flat[at].decode(), float(flat[at + 1])) for at in range(0, len(flat), 2)]
 

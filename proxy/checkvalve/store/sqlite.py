@@ -248,16 +248,15 @@ class SqliteStore(Store):
         self,
         index: str,
         *,
+        above: float = -math.inf,
         up_to: float | None = None,
         offset: int = 0,
         limit: int = 1000,
-        highest_first: bool = False,
     ) -> list[tuple[str, float]]:
-        order = "DESC" if highest_first else "ASC"
         return self._select(
-            "SELECT member, score FROM members WHERE name = ? AND score <= ?"
-            f" ORDER BY score {order}, member {order} LIMIT ? OFFSET ?",
-            (index, math.inf if up_to is None else up_to, limit, offset),
+            "SELECT member, score FROM members WHERE name = ? AND score > ? AND score <= ?"
+            " ORDER BY score, member LIMIT ? OFFSET ?",
+            (index, above, math.inf if up_to is None else up_to, limit, offset),
         )
 
     async def log(

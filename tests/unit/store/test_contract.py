@@ -136,6 +136,7 @@ async def test_an_index_is_ordered_and_paged(store):
     assert await store.members("i") == [("c", 0), ("a", 1), ("e", 2), ("b", scores["b"])]
     assert await store.members("i", up_to=2, offset=1, limit=5) == [("a", 1), ("e", 2)]
     assert await store.members("i", limit=1) == [("c", 0)]
+    assert await store.members("i", above=1, limit=1) == [("e", 2)]
 
 
 @pytest.mark.parametrize("newest_first", [False, True])

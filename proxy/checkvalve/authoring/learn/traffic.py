@@ -32,6 +32,8 @@ _MOST_OPEN = 10_000
 
 @dataclass(frozen=True)
 class Seen:
+    """One call that was observed to work."""
+
     api: str  # empty unless it is from the log
     origin: BaseUrl
     method: str

@@ -82,6 +82,8 @@ def _vault() -> Vault:
 
 
 class Bench:
+    """An engine in memory, with the means to call it and to let time pass."""
+
     def __init__(self, policy: Policy, store: MemoryStore, upstream: Upstream) -> None:
         self.store = store
         self.engine = Engine(policy, store, _vault(), upstream, Bounds())

@@ -19,6 +19,8 @@ _COUNTERS_KEPT = 100  # of each limit
 
 
 class Gauges:
+    """How much of each limit is used."""
+
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._counters: dict[str, dict[str, str]] = {}  # each limit's, with `per`; the newest first

@@ -1,15 +1,14 @@
 """Writes that name the same resource go one at a time, in the order of their arrival.
 
 A lock is a key that names its holder. A call that cannot have one joins that resource's queue: an
-index by time of arrival. It then watches only the call just before it, so a long queue costs no
-more for each write than a short one. It leaves the queue when it is sent.
+index, the latest arrival first. It then watches only the call just before it, so a long queue costs
+no more for each write than a short one. It leaves the queue when it is sent.
 
 There is no deadlock. A waiting call gives up the locks that it has, and all queues have the same
 order. A call that is held behind an unknown one keeps its place.
 """
 
 import contextlib
-import math
 from collections.abc import Iterable
 
 from checkvalve.core.lifecycle import LOCKING, State
@@ -99,8 +98,8 @@ async def _take_or_find_ahead(ctx: Context, claim: Claim) -> Record | None:
 
 
 async def _waiter_before(ctx: Context, record: Record, name: str) -> Record | None:
-    queue, earlier = keys.waiters(name), math.nextafter(record.created_at, 0)
-    while found := await ctx.store.members(queue, up_to=earlier, limit=1, highest_first=True):
+    queue = keys.waiters(name)
+    while found := await ctx.store.members(queue, above=-record.created_at, limit=1):
         waiter = await ctx.ledger.get(call_id := found[0][0])
         if waiter and name in waiter.waits_for:
             unknown = await ctx.ledger.get(waiter.behind) if waiter.state is State.HELD else None

@@ -38,6 +38,8 @@ class Answered(NamedTuple):
 
 
 class History(Struct):
+    """A run's latest calls, in which repeats and cycles are looked for."""
+
     at: float = 0.0
     seen: list[Answered] = []  # the oldest first
     # By cycle length less one: the length of the streak, and when it began.

@@ -13,6 +13,8 @@ from checkvalve.engine.state.records import Record
 
 
 class Need(NamedTuple):
+    """So many approvals, from these reviewers or from anyone."""
+
     approvals: int
     among: tuple[str, ...]  # empty: any reviewer
 

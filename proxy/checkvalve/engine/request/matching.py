@@ -42,6 +42,8 @@ class RequestSource(Protocol):
 
 @dataclass
 class SentRequest:
+    """A live request, as the matcher reads it. A replay has a recorded one."""
+
     payload: Payload
     is_exact: bool = True
 

@@ -158,7 +158,7 @@ def new_claim(ctx: Context, matched: Matched, arrived_at: float) -> Claim:
     )
     name_call(record, matched)
     counts = [] if matched.problem else ctx.runs.arrival(call.run)
-    return Claim(ctx.ledger, record, matched.takes_turns and not matched.is_websocket, counts)
+    return Claim(ctx.ledger, record, matched.needs_order and not matched.is_websocket, counts)
 
 
 def name_call(record: Record, matched: Matched) -> None:

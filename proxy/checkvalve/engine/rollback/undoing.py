@@ -43,6 +43,8 @@ _LOOK_AGAIN = 5.0
 
 
 class Ending(NamedTuple):
+    """What a rollback reports for one call."""
+
     status: str  # undo (in a plan), undone, irreversible, unknown, changed, too late or failed
     reason: str = ""
 

@@ -30,6 +30,8 @@ _LATE_REPLY_WAIT = 600.0
 
 @dataclass(slots=True)
 class Forwarded:
+    """What came back from the upstream, and what the agent has yet to get."""
+
     result: Result
     relay: Relay | None = None  # has the reply's last piece; None if no reply came
     heard_at: float = 0.0

@@ -134,7 +134,7 @@ def _locks_and_queues(old: Record, new: Record, retention: float) -> Iterator[Op
     yield from (Delete(keys.lock(name)) for name in old.locks if name not in new.locks)
     for name in new.waits_for:
         if name not in old.waits_for or new.keep != old.keep:
-            yield Index(keys.waiters(name), new.id, new.created_at)
+            yield Index(keys.waiters(name), new.id, -new.created_at)
             yield Put(keys.had_waiters(name), b"", max(new.keep, retention))
     left = (name for name in old.waits_for if name not in new.waits_for)
     yield from (Index(keys.waiters(name), new.id, None) for name in left)

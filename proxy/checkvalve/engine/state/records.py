@@ -36,7 +36,7 @@ class Record(Struct, omit_defaults=True, forbid_unknown_fields=True):
     keep: float  # for how long once it is finished
     action: str | None = None
     operation: str = ""  # such as `mcp cancel_booking`
-    is_read: bool = False  # a read has a record only if it was held or had to take its turn
+    is_read: bool = False  # a read has a record only if it was held or had to take a lock
     args: dict[str, Any] = {}  # redacted, and only while it is open
     reason: str = ""  # why it is in this state
     verdict: str = ""  # of its refusal; `unverified` if it was applied, and its reply withheld

@@ -17,11 +17,15 @@ from checkvalve.wire.compression import decompress, encodings
 
 
 class Delivery(NamedTuple):
+    """Which run got a reply, and when."""
+
     run: str
     at: float
 
 
 class Replies:
+    """The sealed replies of writes, kept for their retries."""
+
     def __init__(self, store: Store, vault: Vault, background: Background, largest: int) -> None:
         self._store, self._vault, self._background = store, vault, background
         self._largest = largest

@@ -25,6 +25,8 @@ class Silent(Broken):
 
 @dataclass
 class _Health:
+    """One API's recent failures, for the circuit breaker."""
+
     failures: int = 0
     open_until: float = 0.0
 

@@ -22,6 +22,8 @@ _MOST_ORDERED = 20
 
 @dataclass(frozen=True)
 class Side:
+    """One of the two sets of runs, in one measure."""
+
     value: float
     runs: int  # the size of the sample
     count: int | None = None  # for a share: the value is count / of

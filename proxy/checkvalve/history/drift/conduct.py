@@ -26,6 +26,8 @@ _MOST_AMOUNTS = 20
 
 @dataclass(slots=True)
 class Conduct:
+    """What one run did, in the figures that are compared."""
+
     run: str
     agent: str
     began: float

@@ -26,6 +26,8 @@ class NotAllowed(CheckvalveError):
 
 @dataclass(frozen=True)
 class Asker:
+    """Whoever sent a request to the admin API."""
+
     token: str = field(repr=False)
     reviewer: str | None  # the name in a reviewer's token; None for the admin token
     session: str = field(default="", repr=False)

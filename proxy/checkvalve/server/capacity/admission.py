@@ -18,6 +18,8 @@ _MOST_DEFLATED = 1032  # what one byte of gzip can stand for; other codings have
 
 
 class _Share:
+    """What one agent's open calls take up."""
+
     __slots__ = ("bytes", "calls", "name", "pace")
 
     def __init__(self, name: object) -> None:

@@ -157,8 +157,8 @@ class Push(Message):
         if not taken and (not unpacked or rejected >= self._updates.keys()):
             return Proof(State.FAILED, "it rejected the push")
         # git shows which, and its next push names only the rest: nobody needs to look.
-        is_told = taken | rejected >= self._updates.keys()
-        return Proof(State.UNKNOWN, "it took only some of the refs", quiet=is_told)
+        is_complete = taken | rejected >= self._updates.keys()
+        return Proof(State.UNKNOWN, "it took only some of the refs", quiet=is_complete)
 
     def from_store(self, reply: Reply) -> Reply:
         """The equal push may come from a client that asked for another framing."""

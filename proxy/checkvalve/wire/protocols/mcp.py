@@ -36,7 +36,7 @@ _TOOL_CALL = "tools/call"
 _ENVELOPE = {"jsonrpc", "id", "method", "params", "result", "error"}
 _NAMED_BY = {_TOOL_CALL: "name", "prompts/get": "name", "resources/read": "uri"}
 # Without these no client can connect, so they pass whatever `unmatched` says.
-_PLUMBING = (
+_PROTOCOL_ONLY = (
     *("initialize", "ping", "server/discover", "logging/setLevel", "subscriptions/listen"),
     *("tools/list", "prompts/list", "resources/list", "resources/templates/list", "tasks/list"),
 )
@@ -52,7 +52,7 @@ _PARSE_ERROR, _INVALID_REQUEST, _SERVER_ERROR = -32700, -32600, -32000
 
 
 def is_mcp_method(method: Any) -> bool:
-    named = method in (_TOOL_CALL, *_PLUMBING, *_READS)
+    named = method in (_TOOL_CALL, *_PROTOCOL_ONLY, *_READS)
     return named or (isinstance(method, str) and method.startswith("notifications/"))
 
 
@@ -118,7 +118,7 @@ class McpMessage(Message):
             raise Unreadable("The params have a field that differs from another only by case.")
         self._check_headers(method, params)
         if method != _TOOL_CALL:
-            plumbing = method in _PLUMBING or method.startswith("notifications/")
+            plumbing = method in _PROTOCOL_ONLY or method.startswith("notifications/")
             effect: Any = "read" if is_mcp_method(method) else "write"
             return Operation("mcp", "", effect, params, label=f"MCP {method}", plumbing=plumbing)
         name, arguments = params.get("name"), params.get("arguments")
