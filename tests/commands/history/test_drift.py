@@ -5,6 +5,7 @@ import random
 import pytest
 from aiohttp import web
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from checkvalve.cli import cli
 from checkvalve.core.errors import CheckvalveError
@@ -172,12 +173,11 @@ def test_a_slight_difference_among_many_runs_is_no_change():
 def test_what_counts_as_a_retry():
     same = {"url": "/pay", "facts": {"args": {"amount": "5"}}}
     first, second = event("r", **same), event("r", **same)
-    events = [first, {**first, "kind": "failed"}, second, {**second, "attempt": 2}]
-    events += [{**second, "kind": "applied"}, event("r", **same)]  # the last is a new payment
+    events = [first, replace(first, kind="failed"), second, replace(second, attempt=2)]
+    events += [replace(second, kind="applied"), event("r", **same)]  # the last is a new payment
     events += [event("r", shadow={"verdict": "replayed", "about": "c_0"})]
     events += [event("r", shadow={"verdict": "blocked"}), event("r", undoes="c_0")]
     events += [event("r", "look", "read", url="/poll", status=s) for s in (200, 200, 503, 200)]
-    events += [{"kind": "frozen", "run": "r", "at": 0}]
     (run,) = Reader().read(events)
     assert (run.calls, run.retries, run.refusals) == (10, 4, 1)
     assert list(run.amounts["shop.pay args.amount"]) == [5, 5]
