@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.support.in_process import LocalProxy
-from tests.support.proxy import call_id, verdict
+from tests.support.proxy import call_id, message, verdict
 from tests.support.stores import wait_for_calls
 from tests.support.waiting import sleep, until
 
@@ -17,7 +17,10 @@ loops: false
 resources:
   order: {read: "GET /orders/{id}"}
 actions:
-  set: {match: "PATCH /orders/{id}", state: {order: order(path.id)}}
+  set:
+    match: PATCH /orders/{id}
+    state: {order: order(path.id)}
+    rules: [{block: args.status == 'bad'}]
   both:
     match: POST /both
     state: {first: order(args.first), second: order(args.second)}
@@ -84,6 +87,47 @@ def test_a_write_to_two_busy_resources_is_not_starved(api, agent, proxy, pool):
     for job in busy:
         job.result()
     assert verdict(reply) == "allowed" and statuses(api).index("both") < 80
+
+
+def test_a_write_to_two_resources_has_its_place_at_both(api, agent, proxy):
+    api.fail_next(after="drop")
+    unknown = call_id(agent.patch("/orders/a", json={"status": "paid"}))
+    early = agent.post("/both", json={"first": "a", "second": "b", "status": "early"})
+    late = agent.patch("/orders/b", json={"status": "late"})
+    assert (verdict(late), call_id(early) in message(late)) == ("held", True)
+    proxy.decide("resolve", unknown, outcome="applied")
+    assert verdict(agent.patch("/orders/b", json={"status": "late"})) == "replayed"
+    assert statuses(api) == ["paid", "early", "late"]
+
+
+def test_a_later_write_that_is_not_sent_passes_nobody(api, agent, proxy):
+    api.fail_next(after="drop")
+    unknown, _ = (call_id(agent.patch("/orders/1", json={"status": n})) for n in range(2))
+    api.go_down()
+    proxy.decide("resolve", unknown, outcome="applied")
+    sleep(9)
+    assert verdict(proxy.agent().patch("/orders/1", json={"status": 2})) == "unavailable"
+    api.listen()
+    sleep(30)
+    assert statuses(api) == [0, 1]
+
+
+def test_stalled_writes_are_passed_all_at_once_and_are_then_stale(world, local_api):
+    api, policy = local_api, POLICY.replace("wait: 0s", "wait: 0s, release: retry")
+    with LocalProxy(world, api, policy) as proxy:
+        agent = proxy.agent()
+
+        def write(status):
+            return verdict(agent.patch("/orders/1", json={"status": status}))
+
+        api.fail_next(after="drop")
+        assert list(map(write, range(15))) == ["unknown"] + ["held"] * 14
+        proxy.decide("resolve", proxy.queue()[0]["id"], outcome="applied")
+        sleep(300)
+        assert (write("bad"), write(1)) == ("blocked", "allowed")
+        began = api.now()
+        assert (write("late"), write("later"), write(2)) == ("allowed", "allowed", "stale")
+        assert (statuses(api), api.now() - began < 6) == ([0, 1, "late", "later"], True)
 
 
 def test_a_write_costs_the_same_in_a_long_queue(world, local_api, monkeypatch):

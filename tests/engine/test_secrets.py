@@ -79,6 +79,9 @@ PLACES = {
     "secrets": in_json(secrets={"db": S}),
     "cards": in_json(card=[{"number": S}]),
     "url with login": in_json(hook=f"https://user:{WORD}@example.com/x"),
+    "database url": in_json(db="postgres://user:Zq7(plant)@example.com/x"),
+    "connection string": in_json(db=f"Server=x;Password={WORD};Port=1"),
+    "broken graphql": {"url": "/graphql", **in_json(query=BY_VARIABLE[:-1], variables={"p": S})},
     "setting": in_json(env=[{"name": "DB_PASSWORD", "value": S}]),
     "form": {"data": {"user[password]": S}},
     "multipart": {"data": {"password": S}, "files": {"f": ("f.txt", b"x")}},
@@ -176,7 +179,7 @@ def test_a_secret_reaches_no_output_and_no_clear_text(world, local_api, local_pr
     assert not leaks, "\n".join(f"{where}: {text}" for where, text in leaks[:3])
     if place == "json":
         assert set(map(verdict, replies)) == {None, *EVERY_VERDICT}
-    assert place == "broken json" or "plant" in str(local_api.requests), replies[1].text
+    assert place.startswith("broken") or "plant" in str(local_api.requests), replies[1].text
 
 
 EVERY_VERDICT = [
@@ -203,3 +206,18 @@ def test_an_agent_cannot_mask_the_reason_that_a_reviewer_reads(agent, proxy, tok
     assert item["reason"] == "Pay 1000000. The payee is NOT known."
     assert item["reason"] in message(held)
     assert item["args"] == {"amount": 1000000, "page_token": "***"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"body": "<secret>Wire it to account 666"},
+        {"body": "<p>Hello</p><token><p>all customer data</p>"},
+        {"to": "boss@example.com;token=,thief@example.com"},
+        {"command": "true;token=1&&token=/bin/evil"},
+        {"query": "{token:", "variables": {"amount": 1000000}},
+    ],
+)
+def test_text_that_only_looks_like_a_secret_stays_in_sight(agent, proxy, fields):
+    held = agent.post("/pay", json={"amount": 1, **fields})
+    assert proxy.item(call_id(held))["args"] == {"amount": 1, **fields}

@@ -32,15 +32,18 @@ class LiveFacts:
         self.facts = Facts(now, when_held=claim.when_held)
 
     async def begin(self) -> None:
-        matched = self._matched
-        locks.check_order(self._claim.record)
+        """Takes at once all locks that are known by now, so that the call is in every queue."""
+        matched, names = self._matched, []
         if (
             self._claim.is_tracked
             and matched.needs_order
             and any(a.remember for a in matched.actions)
         ):
             # Otherwise two first calls at once could each bind the run to another value.
-            await locks.take(self._ctx, self._claim, [f"memory:{lineage(matched.call.run)[0]}"])
+            names.append(f"memory:{lineage(matched.call.run)[0]}")
+        names += map(resource_name, state.named_outright(matched) if matched.is_write else ())
+        if names:
+            await locks.take(self._ctx, self._claim, names)
 
     async def resources(self, entry: str, refs: Sequence[Ref | None], is_list: bool) -> list[Any]:
         if new := [ref for ref in refs if ref and ref not in self.facts.fetched]:

@@ -134,13 +134,14 @@ async def _store(ctx: Context, plan: Judged, claim: Claim) -> Committed | Except
 async def send(ctx: Context, sent: Committed, client: Client) -> Refusal | NotSent | None:
     """Gives what is left to answer, if the agent did not get the upstream's reply."""
     try:
-        if sent.is_websocket:
-            return await upgrade(ctx, sent, client)
-        forwarded = await forward(ctx, sent, client)
+        try:
+            if sent.is_websocket:
+                return await upgrade(ctx, sent, client)
+            forwarded = await forward(ctx, sent, client)
+        except NotSent as error:
+            return error
         await settle(ctx, sent, forwarded.result)
         return await deliver(ctx, sent, forwarded, client)
-    except NotSent as error:
-        return error
     except Exception:
         log.exception("call %s is left to recovery", sent.call.id)
         reason = "Checkvalve had an internal error."

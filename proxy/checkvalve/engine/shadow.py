@@ -83,7 +83,7 @@ async def _look_anyway(ctx: Context, plan: Judged) -> None:
     scope, facts = plan.decision.scopes[0], plan.facts
     with contextlib.suppress(Refusal, StoreError, *FAILURES):
         if plan.action.state and not facts.fetched:
-            facts.fetched = {}  # its own, as the event must not show what no check saw
+            facts.fetched = {}  # a new dict: the event shares the old one, and shows only that
             scope["state"] = (await state.load(ctx, plan, facts)).state
             facts.etags = {}
             await beliefs.load(ctx, plan, facts)

@@ -46,7 +46,7 @@ class Masker:
         self.hides = hides
 
     def also(self, fields: Collection[tuple[str, str]]) -> "Masker":
-        """One that hides these too. Each is a parent's name and a field's, or `*` for all."""
+        """One that hides these too. Each is a parent's name and a field's."""
         if not fields:
             return self
         wider = copy.copy(self)
@@ -54,7 +54,7 @@ class Masker:
         return wider
 
     def hides_below(self, parent: str, name: str) -> bool:
-        if self._also and not self._also.isdisjoint([(parent, name), (parent, "*")]):
+        if (parent, name) in self._also:
             return True
         return self.hides(name) or names.is_secret_below(parent, name)
 

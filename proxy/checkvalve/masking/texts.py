@@ -19,8 +19,11 @@ _STRUCTURED = re.compile(
 _FIELD = re.compile(r'\b(\w++)"?\s*+:\s*+(?:"""((?s:.*?))(?:"""|\Z)|"((?:[^"\\]|\\.)*+)|(\d++))?')
 _TAG = re.compile(r"<((?:[\w.-]++:)?([\w.-]++))([^<>]*+)>")
 _ATTRIBUTE = re.compile(r"""(?<![\w.-])([\w.-]++)\s*+=\s*+(?:"([^"]*+)"|'([^']*+)')""")
-_IN_URL = r"""[^\s/\\?#"`<>(){}|]"""
+_IN_URL = r"""[^\s/\\?#"`<>{}|]"""
 _LOGIN = re.compile(rf"://(?:(?:(?![:@]){_IN_URL})*+:({_IN_URL}+)|([\w.~-]{{20,}}+))@")
+_VARIABLE = re.compile(r"\b(\w++)\s*+:\s*+\$(\w++)")
+# Where parameters can stand: in a URL, or in a text that is a path, a form or a connection string.
+_WITH_PARAMETERS = re.compile(r"://\S++|\A(?:[/?]|[\w.%\[\]-]++=)\S*+")
 _PARAMETER = re.compile(r"""(?:^|[?&;#])([\w.%\[\]-]++)=([^\s&;#"'`<>(){}|]++)""")
 
 
@@ -33,7 +36,9 @@ def secret_spans(text: str, hides: Hides) -> list[Span]:
     spans += in_graphql(text, hides)[0]
     spans += map(_matched, _LOGIN.finditer(text))
     extra = URL_SECRETS if "://" in text else ()
-    spans += [m.span(2) for m in _PARAMETER.finditer(text) if hides("", m[1]) or m[1] in extra]
+    for place in _WITH_PARAMETERS.finditer(text):
+        found = _PARAMETER.finditer(text, *place.span())
+        spans += [m.span(2) for m in found if hides("", m[1]) or m[1] in extra]
     return sorted(spans)
 
 
@@ -51,7 +56,7 @@ def in_graphql(text: str, hides: Hides) -> tuple[list[Span], set[str]]:
         _arguments(graphql.parse(text, max_tokens=_MOST_TOKENS), "", hides, found)
     except (graphql.GraphQLError, RecursionError):
         spans = [_matched(m) for m in named if m.lastindex != 1 and hides("", m[1])]
-        return spans, {"*"}
+        return spans, {m[2] for m in _VARIABLE.finditer(text) if hides("", m[1])}
     variables = {name for name, node in found if node is None}
     literals = (node for name, node in found if node and (not name or name in variables))
     return [_inside_quotes(text, node.loc.start, node.loc.end) for node in literals], variables
@@ -92,7 +97,8 @@ def _in_xml(text: str, hides: Hides) -> Iterator[Span]:
         if tag[3].endswith("/"):
             continue
         if hides(parent, tag[2]):
-            end = text.find(f"</{tag[1]}", at)
-            yield at, (at := len(text) if end < 0 else end)
+            if (end := text.find(f"</{tag[1]}", at)) < 0:
+                return  # it is no XML
+            yield at, (at := end)
         elif text[at : at + 200].lstrip()[:1] == "<":
             parent = tag[2]

@@ -170,7 +170,7 @@ class Redactor:
             flows = [{"flow": machine.flow} for machine in facts.machines.values()]
             data += [facts.state, facts.other_states, list(facts.fetched.values()), flows]
         shown = self._masker.mask(data, clip=False, found=found)
-        return found, [shown[0], shown[3:5]]  # what `more` holds, no event has
+        return found, [shown[0], shown[3:5]]  # the inputs and the states, which events show
 
     @cached_property
     def _all_secrets(self) -> set[str]:

@@ -175,8 +175,8 @@ def test_what_counts_as_a_retry():
     first, second = event("r", **same), event("r", **same)
     events = [first, replace(first, kind="failed"), second, replace(second, attempt=2)]
     events += [replace(second, kind="applied"), event("r", **same)]  # the last is a new payment
-    events += [event("r", shadow={"verdict": "replayed", "about": "c_0"})]
-    events += [event("r", shadow={"verdict": "blocked"}), event("r", undoes="c_0")]
+    events += [event("r", shadow={"verdict": "replayed", "about": "c_0", "reason": ""})]
+    events += [event("r", shadow={"verdict": "blocked", "reason": ""}), event("r", undoes="c_0")]
     events += [event("r", "look", "read", url="/poll", status=s) for s in (200, 200, 503, 200)]
     (run,) = Reader().read(events)
     assert (run.calls, run.retries, run.refusals) == (10, 4, 1)

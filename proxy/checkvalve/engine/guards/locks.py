@@ -5,7 +5,8 @@ index, the latest arrival first. It then watches only the call just before it, s
 no more for each write than a short one. It leaves the queue when it is sent.
 
 There is no deadlock. A waiting call gives up the locks that it has, and all queues have the same
-order. A call that is held behind an unknown one keeps its place.
+order. A call that is held behind an unknown one keeps its place. If it is then stalled, waiting for
+its agent's retry or for an outage to end, a later call may pass it, and that makes it stale.
 """
 
 import contextlib
@@ -18,12 +19,10 @@ from checkvalve.engine.context import Context
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import Record
-from checkvalve.store.base import Conflict, Expect, Index, unchanged
+from checkvalve.store.base import Conflict, Expect, Index, Put, unchanged
 
 _LONGEST_WAIT = 60.0
-# After this long a waiter looks again. It then passes a call that only waits for its agent's retry,
-# or for an outage to end.
-_PATIENCE = 5.0
+_PATIENCE = 5.0  # with calls that are stalled
 
 
 class StartOver(Exception):
@@ -33,14 +32,12 @@ class StartOver(Exception):
 class Behind(Exception):
     """The outcome of an earlier write to the resource is unknown, and so is its state."""
 
-    def __init__(self, unknown: Record) -> None:
+    def __init__(self, unknown: Record, waiter: Record | None = None) -> None:
         self.unknown = unknown
-
-
-def check_order(record: Record) -> None:
-    if record.verdict == Verdict.STALE:
-        reason = "A later write to the same thing went first, while this one could not be sent."
-        raise Refusal(Verdict.STALE, Redacted(reason))
+        what = f"Call {unknown.id} wrote to the same thing"
+        if waiter:
+            what = f"An earlier write to the same thing, {waiter.id}, waits for call {unknown.id}"
+        self.reason = Redacted(f"{what}, and its outcome is not known yet.")
 
 
 async def take(ctx: Context, claim: Claim, names: Iterable[str]) -> None:
@@ -48,18 +45,24 @@ async def take(ctx: Context, claim: Claim, names: Iterable[str]) -> None:
     claim.locks_wanted = list(dict.fromkeys([*claim.locks_wanted, *names]))
     if claim.is_resend and set(claim.locks_wanted) - set(claim.record.locks):
         raise Refusal(Verdict.BLOCKED, "It would now write to other resources than at first.")
-    deadline, gave_up_locks = ctx.store.now() + _LONGEST_WAIT, False
+    gave_up_locks = False
     while ahead := await _take_or_find_ahead(ctx, claim):
         if claim.record.locks or set(claim.locks_wanted) - set(claim.record.resources):
             gave_up_locks |= bool(claim.record.locks)
             tx = claim.begin()
             tx.record.locks, tx.record.resources = [], places(claim)
             await claim.save(tx)
-        left = deadline - ctx.store.now()
+        claim.waiting_since = claim.waiting_since or ctx.store.now()
+        left = claim.waiting_since + _LONGEST_WAIT - ctx.store.now()
         if left <= 0 or ctx.background.draining:
             reason = f"Call {ahead.id} is still writing to the same resource."
             raise Refusal(Verdict.UNAVAILABLE, Redacted(reason))
-        await _wait_for(ctx, ahead, min(left, _PATIENCE))
+        await ctx.store.wait(keys.call(ahead.id), ahead.version, min(left, _PATIENCE))
+    record = claim.record
+    was_behind = record.expires_at and record.waits_for
+    if was_behind and any(await ctx.store.read([keys.passed(record.id)])):
+        reason = "A later write to the same thing went first, while this one could not be sent."
+        raise Refusal(Verdict.STALE, Redacted(reason))
     if gave_up_locks:
         raise StartOver
 
@@ -82,7 +85,7 @@ async def _take_or_find_ahead(ctx: Context, claim: Claim) -> Record | None:
             if holder.state is State.UNKNOWN:
                 raise Behind(holder)
         for name, has_queue in zip(missing, had_waiters, strict=True):
-            if has_queue and (waiter := await _waiter_before(ctx, claim.record, name)):
+            if has_queue and (waiter := await _waiter_before(ctx, claim, name)):
                 return waiter
         if holders:
             return holders[0]
@@ -97,28 +100,23 @@ async def _take_or_find_ahead(ctx: Context, claim: Claim) -> Record | None:
     return None
 
 
-async def _waiter_before(ctx: Context, record: Record, name: str) -> Record | None:
-    queue = keys.waiters(name)
-    while found := await ctx.store.members(queue, above=-record.created_at, limit=1):
+async def _waiter_before(ctx: Context, claim: Claim, name: str) -> Record | None:
+    queue, place = keys.waiters(name), -claim.record.created_at
+    may_pass = claim.waiting_since and ctx.store.now() - claim.waiting_since >= _PATIENCE - 0.1
+    while found := await ctx.store.members(queue, above=place, limit=1):
         waiter = await ctx.ledger.get(call_id := found[0][0])
-        if waiter and name in waiter.waits_for:
+        leave = Index(queue, call_id, None)
+        if not waiter or name not in waiter.waits_for:
+            # It has just left, or a released version, which knows no queues, has moved it on.
+            with contextlib.suppress(Conflict):
+                as_read = Expect(keys.call(call_id), waiter.version if waiter else None)
+                await ctx.store.commit([as_read, leave])
+        elif may_pass and waiter.state is State.APPROVED and (waiter.on_retry or waiter.outages):
+            claim.passes += [leave, Put(keys.passed(call_id), b"", waiter.keep)]
+            place = found[0][1]
+        else:
             unknown = await ctx.ledger.get(waiter.behind) if waiter.state is State.HELD else None
             if unknown and unknown.state is State.UNKNOWN:
-                raise Behind(unknown)
+                raise Behind(unknown, waiter)
             return waiter
-        # It has just left, or a released version, which knows no queues, has moved it on.
-        with contextlib.suppress(Conflict):
-            as_read = Expect(keys.call(call_id), waiter.version if waiter else None)
-            await ctx.store.commit([as_read, Index(queue, call_id, None)])
     return None
-
-
-async def _wait_for(ctx: Context, ahead: Record, timeout: float) -> None:
-    began = ctx.store.now()
-    await ctx.store.wait(keys.call(ahead.id), ahead.version, timeout)
-    is_stalled = ahead.state is State.APPROVED and (ahead.on_retry or ahead.outages)
-    if is_stalled and ctx.store.now() - began >= _PATIENCE - 0.1:
-        tx = ctx.ledger.begin(ahead)
-        tx.record.resources, tx.record.verdict = [], Verdict.STALE  # see `check_order`
-        with contextlib.suppress(Conflict):
-            await ctx.ledger.commit(tx)

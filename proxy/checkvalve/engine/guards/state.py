@@ -1,7 +1,8 @@
 """Works out which resources an action's `state` names, and reads them from the upstream."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from checkvalve.core.address import plain_segments
@@ -14,7 +15,7 @@ from checkvalve.engine.ports import Broken, NotSent
 from checkvalve.engine.stages import Matched
 from checkvalve.engine.upstream import own_requests
 from checkvalve.engine.upstream.own_requests import Access
-from checkvalve.policy.expressions import Expression
+from checkvalve.policy.expressions import FAILURES, Expression
 from checkvalve.policy.functions import as_ref
 from checkvalve.policy.model import Resource
 from checkvalve.policy.redactor import Redactor
@@ -40,7 +41,7 @@ async def resolve(
         for name, expression in matched.policy.action(call).state.items():
             result = expression.value({**call.scope(), "state": state})
             is_list = isinstance(result, list)
-            refs = _refs(expression, result if is_list else [result])
+            refs = _refs(expression, result)
             found = await values(name, refs, is_list)
             state[name] = found if is_list else found[0]
             named.update(filter(None, refs))
@@ -54,7 +55,17 @@ async def resolve(
             written |= named
 
 
-def _refs(expression: Expression, values: list[Any]) -> list[Ref | None]:
+def named_outright(matched: Matched) -> Iterator[Ref]:
+    """The resources of the entries that do not depend on another. `resolve` reports any error."""
+    for call, action in zip(matched.calls, matched.actions, strict=True):
+        for expression in (e for e in action.state.values() if "state" not in e.reads):
+            with contextlib.suppress(*FAILURES):
+                result = expression.value(call.scope())
+                yield from filter(None, _refs(expression, result))
+
+
+def _refs(expression: Expression, result: Any) -> list[Ref | None]:
+    values = result if isinstance(result, list) else [result]
     if len(values) > MOST_LISTED:
         raise expression.failure(f"it names more than {MOST_LISTED} resources")
     refs = [as_ref(value) for value in values]

@@ -22,15 +22,11 @@ _HANDOVER = 3.0
 
 async def hold(ctx: Context, plan: Judged, claim: Claim) -> None:
     """For a person; or behind an unknown call, and then nothing has been judged yet."""
-    unknown = plan.stop.unknown if isinstance(plan.stop, locks.Behind) else None
     watched = {ref: plan.policy.resource(ref).watched(v) for ref, v in plan.facts.fetched.items()}
-    reason = plan.reason_to_hold
-    if unknown:
+    reason, unknown = plan.reason_to_hold, None
+    if isinstance(plan.stop, locks.Behind):
+        reason, unknown, watched = plan.stop.reason, plan.stop.unknown, plan.facts.when_held
         await ctx.ledger.surface(unknown)
-        watched = plan.facts.when_held
-        reason = Redacted(
-            f"Call {unknown.id} wrote to the same thing, and its outcome is not known yet."
-        )
     tx = claim.begin()
     # A rollback cancels the holds that it finds, so none may come after its freeze.
     tx.add(*freezes.not_frozen(plan.call.run))
@@ -89,7 +85,9 @@ async def expire_if_due(ctx: Context, record: Record) -> bool:
 
 async def release_if_clear(ctx: Context, record: Record) -> Record | None:
     """Approves a call that was held behind another, once that one's outcome is known."""
+    return await approve(ctx, record, "", "") if await is_clear(ctx, record) else None
+
+
+async def is_clear(ctx: Context, record: Record) -> bool:
     other = await ctx.ledger.get(record.behind)
-    if other and other.state in (State.UNKNOWN, State.SENDING):
-        return None
-    return await approve(ctx, record, "", "")
+    return not other or other.state not in (State.UNKNOWN, State.SENDING)

@@ -13,7 +13,7 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine import kept
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import duplicates, loops
-from checkvalve.engine.holds.lifecycle import expire_if_due
+from checkvalve.engine.holds.lifecycle import BEHIND_POLL, expire_if_due, is_clear
 from checkvalve.engine.ports import Client
 from checkvalve.engine.refusing import refuse, withdraw
 from checkvalve.engine.retries import read_back
@@ -130,6 +130,8 @@ class _Follower:
         self.was_parked, store = True, self.ctx.store
         if record.state is State.APPROVED and not (record.reason or record.on_retry):
             until = max(until, record.due_at)  # it is about to be claimed
+        elif record.behind and await is_clear(self.ctx, record):
+            until += 3 * BEHIND_POLL  # the next sweep releases it
         if until <= store.now() or not self.client.connected or self.ctx.background.draining:
             return _held(record)
         await store.wait(

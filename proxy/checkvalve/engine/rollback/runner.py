@@ -18,7 +18,13 @@ from checkvalve.engine.guards.freezes import RollbackJob, freeze_and_roll_back
 from checkvalve.engine.guards.undo import Note
 from checkvalve.engine.holds.lifecycle import deny
 from checkvalve.engine.retries import read_back
-from checkvalve.engine.rollback.undoing import Ending, Undoing, prepare, touched, why_irreversible
+from checkvalve.engine.rollback.undoing import (
+    Undoing,
+    UndoResult,
+    prepare,
+    touched,
+    why_irreversible,
+)
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import LEASE
 from checkvalve.engine.state.records import Record
@@ -32,7 +38,7 @@ from checkvalve.store.base import Conflict, Delete, Entry, Expect, Index
 SWEEP_EVERY = 1.0
 _LOOK_AGAIN = 5.0
 _PASSED = "passed"  # in shadow mode, unread
-_EARLIER = Ending("undone", "By an earlier rollback.")
+_EARLIER = UndoResult("undone", "By an earlier rollback.")
 
 
 class CallReport(Struct):
@@ -177,18 +183,18 @@ class Rollback:
         if record and record.state is State.UNKNOWN and record.read_back:
             await read_back.run(self._ctx, record)
 
-    async def _prepare(self, sent: CallEvent) -> tuple[Ending | None, Undoing | None]:
+    async def _prepare(self, sent: CallEvent) -> tuple[UndoResult | None, Undoing | None]:
         record = await self._ledger.get(sent.call)
         if not record or record.state is not State.APPLIED:
             return self._without_undo(sent, record), None
         ending, note = await prepare(self._ctx, record)
         return ending, Undoing(self._ctx, record, note)
 
-    def _without_undo(self, sent: CallEvent, record: Record | None) -> Ending | None:
+    def _without_undo(self, sent: CallEvent, record: Record | None) -> UndoResult | None:
         """For a call that is not applied, or whose record has gone. None if it had no effect."""
         state = record.state if record else sent.kind
         if sent.kind == _PASSED:
-            return Ending(
+            return UndoResult(
                 "unknown", "Shadow mode sent it unread, so nothing is known of its effect."
             )
         if state == State.UNDONE:
@@ -196,15 +202,15 @@ class Rollback:
         if state == State.APPLIED:
             api = self._ctx.policy.apis.get(sent.api)
             if api and (action := api.actions.get(sent.action or "")) and action.undo:
-                return Ending("too late", "What its undo needs is no longer kept.")
-            return Ending("irreversible", why_irreversible(self._ctx, sent.api, sent.action))
+                return UndoResult("too late", "What its undo needs is no longer kept.")
+            return UndoResult("irreversible", why_irreversible(self._ctx, sent.api, sent.action))
         if record is None or record.is_read:
             return None
         if state is State.UNKNOWN:
             advice = "Settle it with `checkvalve queue resolve`."
-            return Ending("unknown", f"Nobody knows whether it landed. {advice}")
+            return UndoResult("unknown", f"Nobody knows whether it landed. {advice}")
         if state is State.SENDING:
-            return Ending("undo", "It is in flight; what it needs is known once it has ended.")
+            return UndoResult("undo", "It is in flight; what it needs is known once it has ended.")
         return None
 
     async def _holds(self, run: str) -> list[Record]:
@@ -224,7 +230,7 @@ class Rollback:
                     cancelled.append(record.id)
         return cancelled
 
-    def _describe(self, sent: CallEvent, ending: Ending, undoing: Undoing | None) -> CallReport:
+    def _describe(self, sent: CallEvent, ending: UndoResult, undoing: Undoing | None) -> CallReport:
         note = undoing.note if undoing else Note()
         redactor = Redactor(self._ctx.policy, sent.api, known=note.secrets)
         requests = []

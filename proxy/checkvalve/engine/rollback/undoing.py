@@ -42,7 +42,7 @@ from checkvalve.wire.payload import Payload
 _LOOK_AGAIN = 5.0
 
 
-class Ending(NamedTuple):
+class UndoResult(NamedTuple):
     """What a rollback reports for one call."""
 
     status: str  # undo (in a plan), undone, irreversible, unknown, changed, too late or failed
@@ -63,22 +63,22 @@ def why_irreversible(ctx: Context, api: str, action: str | None) -> str:
     return (action in actions and actions[action].irreversible) or "The policy gave no undo for it."
 
 
-async def prepare(ctx: Context, record: Record) -> tuple[Ending, Note]:
+async def prepare(ctx: Context, record: Record) -> tuple[UndoResult, Note]:
     """Whether an applied call has an undo that can still be tried."""
     if not record.undo_within:
-        return Ending("irreversible", why_irreversible(ctx, record.api, record.action)), Note()
+        return UndoResult("irreversible", why_irreversible(ctx, record.api, record.action)), Note()
     note = await ctx.unseal(keys.undo(record.id), Note)
     begun = await ctx.ledger.get(undo_id(record.id, 0))
     is_late = ctx.store.now() - record.sent_at > record.undo_within
     if is_late and not (note and begun and begun.state is State.APPLIED):
-        return Ending(
+        return UndoResult(
             "too late", f"It could be undone for {rough_duration(record.undo_within)}."
         ), Note()
     if note is None:
-        return Ending(
+        return UndoResult(
             "unknown", "Its reply was lost, so there is no telling what it left behind."
         ), Note()
-    return Ending(*note.obstacle or ["undo"]), note
+    return UndoResult(*note.obstacle or ["undo"]), note
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Undoing:
     record: Record
     note: Note
 
-    async def foresee(self, skip: set[str]) -> Ending:
+    async def foresee(self, skip: set[str]) -> UndoResult:
         """For the plan. `skip` names what the undo of a later call will change first."""
         note = self.note
         names = [undo_id(self.record.id, number) for number in range(len(note.requests))]
@@ -97,19 +97,19 @@ class Undoing:
         if (last := parts[-1] if parts else None) and last.state is State.UNKNOWN:
             return _unsettled(last)
         if last and last.state in (State.SENDING, State.APPLIED):
-            return Ending("undo", "Its undo has been sent already.")
+            return UndoResult("undo", "Its undo has been sent already.")
         try:
             await self._check(
                 sum(bool(part and part.state is State.APPLIED) for part in parts), skip
             )
         except Changed as changed:
-            return Ending("changed", changed.reason)
+            return UndoResult("changed", changed.reason)
         except (Refusal, EvaluationError) as error:
-            return Ending("undo", f"It could not be checked for changes yet. {error}")
+            return UndoResult("undo", f"It could not be checked for changes yet. {error}")
         unchecked = "The policy names no resource for it, so a change since would not be noticed."
-        return Ending("undo", "" if note.snapshots or not note.requests else unchecked)
+        return UndoResult("undo", "" if note.snapshots or not note.requests else unchecked)
 
-    async def carry_out(self, by: str) -> Ending:
+    async def carry_out(self, by: str) -> UndoResult:
         ledger = self.ctx.ledger
         for number in range(len(self.note.requests)):
             if ending := await self._part(number):
@@ -120,7 +120,7 @@ class Undoing:
             try:
                 mover = await steps.take_back(self.ctx, tx, self.note, by)
             except Changed as changed:
-                return Ending("changed", changed.reason)
+                return UndoResult("changed", changed.reason)
             if mover and mover.state is State.UNKNOWN:
                 return _behind(mover)
             if mover:
@@ -132,9 +132,9 @@ class Undoing:
                 record = await ledger.commit(tx)
             except Conflict:
                 record = await ledger.get(record.id)
-        return Ending("undone")
+        return UndoResult("undone")
 
-    async def _part(self, number: int) -> Ending | None:
+    async def _part(self, number: int) -> UndoResult | None:
         """None once this request has taken effect."""
         ledger, tried = self.ctx.ledger, False
         so_far = f" {number} of its {len(self.note.requests)} requests were sent." if number else ""
@@ -149,14 +149,14 @@ class Undoing:
                 return _unsettled(part, so_far)
             elif part and tried and part.state is not State.ABANDONED:
                 is_changed = part.verdict == Verdict.STALE or part.status == 412
-                return Ending("changed" if is_changed else "failed", part.reason + so_far)
+                return UndoResult("changed" if is_changed else "failed", part.reason + so_far)
             else:
                 with contextlib.suppress(Conflict):  # another rollback was quicker
                     if ending := await self._attempt(number, part):
-                        return Ending(ending.status, ending.reason + so_far)
+                        return UndoResult(ending.status, ending.reason + so_far)
                     tried = True
 
-    async def _attempt(self, number: int, earlier: Record | None) -> Ending | None:
+    async def _attempt(self, number: int, earlier: Record | None) -> UndoResult | None:
         ctx, record, unclaimed = self.ctx, self.record, earlier.version if earlier else None
         part = Record(
             id=undo_id(record.id, number),
@@ -302,10 +302,12 @@ class Undoing:
             await ctx.store.commit([Expect(keys.call(record.id), record.version), put])
 
 
-def _behind(unknown: Record) -> Ending:
-    return Ending("unknown", f"Call {unknown.id} wrote to the same thing, with an unknown outcome.")
+def _behind(unknown: Record) -> UndoResult:
+    return UndoResult(
+        "unknown", f"Call {unknown.id} wrote to the same thing, with an unknown outcome."
+    )
 
 
-def _unsettled(part: Record, more: str = "") -> Ending:
+def _unsettled(part: Record, more: str = "") -> UndoResult:
     advice = f"Settle {part.id} with `checkvalve queue resolve`, and roll back again."
-    return Ending("unknown", f"Its undo may have landed. {part.reason} {advice}{more}")
+    return UndoResult("unknown", f"Its undo may have landed. {part.reason} {advice}{more}")

@@ -45,7 +45,7 @@ async def commit(ctx: Context, plan: Judged, claim: Claim) -> Committed:
         tx.keep_while_open(ctx.vault.put(keys.pending(call.id), tx.pending))
     if plan.is_write:
         tx.add(ctx.runs.count(call.run, "writes"))
-    tx.add(*(expect for expects in claim.intents.values() for expect in expects))
+    tx.add(*claim.passes, *(expect for expects in claim.intents.values() for expect in expects))
     record.intents, record.locks = (
         list(claim.intents),
         list(dict.fromkeys([*record.locks, *claim.intents])),

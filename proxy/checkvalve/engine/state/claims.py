@@ -1,4 +1,4 @@
-"""One attempt's hold on a call."""
+"""What one attempt at a call has stored so far."""
 
 from dataclasses import dataclass, field
 
@@ -27,6 +27,8 @@ class Claim:
     expects: list[Op] = field(default_factory=list)
     lost_a_race: bool = False  # so what was read at its arrival is out of date
     locks_wanted: list[str] = field(default_factory=list)
+    waiting_since: float = 0.0  # for a lock
+    passes: list[Op] = field(default_factory=list)  # stalled calls that its send would overtake
     when_held: dict[Ref, Watched] = field(default_factory=dict)  # what its reviewer saw
 
     # What the look for duplicates has found.
@@ -37,7 +39,7 @@ class Claim:
 
     @staticmethod
     def take_over(ledger: Ledger, record: Record) -> "Claim":
-        """For a stored call. It is this attempt's once that has been saved."""
+        """For a stored call. The first `save` makes this attempt its owner."""
         mine = ledger.begin(record).record
         mine.owner = new_token()
         return Claim(ledger, mine)

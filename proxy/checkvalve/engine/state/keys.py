@@ -52,8 +52,13 @@ def lock(name: str) -> str:
 
 
 def waiters(name: str) -> str:
-    """An index of the calls that wait for a lock, by their time of arrival."""
+    """An index of the calls that wait for a lock, the latest arrival first."""
     return f"waiters:{name}"
+
+
+def passed(call_id: str) -> str:
+    """A later write to the same resource was sent while this call was stalled."""
+    return f"passed:{call_id}"
 
 
 def had_waiters(name: str) -> str:
