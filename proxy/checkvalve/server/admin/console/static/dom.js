@@ -133,25 +133,3 @@ export function toast(text, tone = "plain") {
   clearTimeout(toastTimer);
   toastTimer = setTimeout(() => place.replaceChildren(), tone === "bad" ? 30000 : 8000);
 }
-
-/** Resolves to the note, or to null if it was cancelled. With no `verb` it only informs. */
-export function ask({ title, body, note, verb, tone = "primary" }) {
-  const input = note && el("input", { maxlength: 2000, autocomplete: "off", autofocus: true });
-  const cancel = button(verb ? "Cancel" : "Close", () => dialog.close());
-  const dialog = el("dialog", { "aria-label": title },
-    el("form", { method: "dialog" },
-      el("h2", title),
-      body,
-      input && el("label", note, input),
-      el("div.actions", cancel, verb && el(`button.${tone}`, { value: "yes" }, verb))));
-  // A key that is held down must not confirm the dialog that it has opened.
-  dialog.addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && event.preventDefault());
-  document.body.append(dialog);
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.addEventListener("close", () => {
-      dialog.remove();
-      resolve(dialog.returnValue === "yes" ? (input?.value ?? "") : null);
-    });
-  });
-}

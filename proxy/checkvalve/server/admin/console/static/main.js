@@ -2,6 +2,7 @@
 
 import * as api from "./api.js";
 import { button, draw, el, link, setClock, toast, when } from "./dom.js";
+import "./keys.js";
 import { limitsPage } from "./limits.js";
 import { queuePage } from "./queue.js";
 import { freeze, resume, runsPage } from "./runs.js";
@@ -124,23 +125,5 @@ async function update() {
   timer = setTimeout(update, isWantedAgain ? 0 : document.hidden ? 5 * EVERY : EVERY);
 }
 
-function step(by) {
-  const rows = [...main.querySelectorAll("a.row")];
-  const at = rows.findIndex((row) => row.getAttribute("href") === location.hash);
-  const row = rows[(at < 0 ? rows.findIndex((each) => each.ariaCurrent) : at) + by];
-  row?.focus();
-  row?.click();
-}
-
-addEventListener("keydown", (event) => {
-  const isTyping = event.target.matches("input") || document.querySelector("dialog");
-  if (isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
-  const target = [...document.querySelectorAll("[aria-keyshortcuts]")]
-    .find((node) => node.ariaKeyShortcuts === event.key);
-  if (event.key === "j" || event.key === "k") step(event.key === "j" ? 1 : -1);
-  else if (target && !event.repeat) target.click();
-  else return;
-  event.preventDefault();
-});
 for (const name of ["hashchange", "refresh", "visibilitychange"]) addEventListener(name, update);
 update();

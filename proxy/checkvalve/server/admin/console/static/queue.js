@@ -1,7 +1,8 @@
 // The open items, and a reviewer's decisions on the chosen one.
 
 import { attempt, get, me, post, refresh } from "./api.js";
-import { ask, badge, button, draw, el, empty, link, pairs, particulars, toast, what, when } from "./dom.js";
+import { ask } from "./dialog.js";
+import { badge, button, draw, el, empty, link, pairs, particulars, toast, what, when } from "./dom.js";
 import { sheet } from "./sheet.js";
 
 const LISTED = 300;
@@ -16,6 +17,7 @@ export function queuePage(main) {
 
   return async (chosen) => {
     const items = me.queue.filter((item) => searchText(item).includes(filter.value.toLowerCase()));
+    if (me.queue.some(({ id }) => id === chosen) && !items.some(({ id }) => id === chosen)) chosen = undefined;
     // Once an item is on show, it stays there, whatever comes and goes in the list.
     if (!chosen && items.length) history.replaceState(null, "", link("queue", (chosen = items[0].id)));
     draw(list, [items, chosen], () => [
@@ -64,7 +66,7 @@ function buttons(item, reload) {
     item.state === "held" && !item.behind && choice("Approve", { key: "a", tone: "primary", disabled }, "approve",
       { title: "Approve this call?", note: "Note (optional)" }, { revision: item.revision }),
     item.state === "held" && choice("Deny", { key: "d", tone: "danger" }, "deny",
-      { title: "Deny this call?", note: "Note for the agent (optional)" }),
+      { title: "Deny this call?", enterConfirms: true, note: "Note for the agent (optional)" }),
     item.state === "unknown" && [
       choice("It took effect", { key: "y", tone: "primary" }, "resolve", settle, { outcome: "applied" }),
       choice("It had no effect", { key: "n", tone: "danger" }, "resolve", settle, { outcome: "failed" }),
@@ -76,7 +78,7 @@ function buttons(item, reload) {
 async function decide(item, verb, question, extra) {
   const isChosen = () => location.hash === link("queue", item.id);
   if (!isChosen()) return; // the next one is on its way to the screen
-  const body = [el("p", el("strong", what(item)), " ", el("code", particulars(item))), el("p.muted", item.reason)];
+  const body = [el("p", el("strong", what(item)), ` by ${item.agent}: `, el("code", particulars(item))), el("p.muted", item.reason)];
   const note = await ask({ ...question, body });
   if (note === null) return;
   const next = document.querySelector("a.row[aria-current] + a.row");

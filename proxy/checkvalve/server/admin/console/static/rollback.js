@@ -1,7 +1,8 @@
 // Rollback: first the plan, then a confirmation, then what came of each call.
 
 import { attempt, get, me, post } from "./api.js";
-import { ask, badge, el, table, toast, what } from "./dom.js";
+import { ask } from "./dialog.js";
+import { badge, el, table, toast, what } from "./dom.js";
 
 function calls(report, cancelled) {
   return [

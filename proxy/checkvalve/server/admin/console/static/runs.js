@@ -1,7 +1,8 @@
 // Runs: each one's calls with their causes; freezing, and the way to a rollback.
 
 import { attempt, get, me, post } from "./api.js";
-import { ask, badge, button, draw, el, empty, link, pairs, particulars, toast, what, when } from "./dom.js";
+import { ask } from "./dialog.js";
+import { badge, button, draw, el, empty, link, pairs, particulars, toast, what, when } from "./dom.js";
 import { rollBack } from "./rollback.js";
 
 const LISTED = 500;

@@ -1,58 +1,16 @@
-"""The console, in headless Chromium."""
-
 import re
-import shutil
 
 import pytest
 from aiohttp import web
-from playwright.sync_api import Error, expect, sync_playwright
+from playwright.sync_api import Error, expect
 
 from tests.commands.review.calls import held, refund
 from tests.support.proxy import message, verdict
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>\u202e\u3164"
 
-expect.set_options(timeout=30_000)
 
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, channel=None if path else "chrome")
-
-
-@pytest.fixture
-def page(browser, proxy):
-    """No script fails, and nothing is loaded from elsewhere."""
-    with browser.new_context() as context:
-        page, errors, urls = context.new_page(), [], []
-        page.on("pageerror", lambda error: errors.append(error.message))
-        page.on("request", lambda request: urls.append(request.url))
-        yield page
-    assert errors == []
-    assert all(url.startswith(proxy.about["admin"]) for url in urls)
-
-
-@pytest.fixture
-def visit(page, proxy):
-    def visit(place=""):
-        if page.url == "about:blank":
-            ticket = proxy.admin.post("/v1/console/tickets", json={"name": "olga"}).json()["ticket"]
-            page.goto(f"{proxy.about['admin']}/console/#ticket={ticket}")
-            expect(page.get_by_text("olga (admin)")).to_be_visible()
-        if place:
-            page.goto(f"{proxy.about['admin']}/console/#/{place}")
-
-    return visit
-
-
-def confirm(page, note=""):
-    page.get_by_role("dialog").get_by_role("textbox").fill(note)
-    page.keyboard.press("Enter")
-
-
-def test_a_reviewer_decides_by_keyboard_as_items_come(api, agent, proxy, page, visit):
+def test_a_reviewer_decides_by_keyboard_as_items_come(api, agent, proxy, page, visit, confirm):
     visit()
     assert "ticket" not in page.url and page.context.cookies() == []
     expect(page.get_by_text("Nothing is waiting")).to_be_visible()
@@ -67,32 +25,34 @@ def test_a_reviewer_decides_by_keyboard_as_items_come(api, agent, proxy, page, v
     page.keyboard.press("Escape")
     expect(page.locator("dialog")).to_have_count(0)
     page.keyboard.press("d")
-    confirm(page, "Ask billing.")
+    confirm("Ask billing.")
     expect(page.get_by_role("status")).to_have_text(f"{second}: denied, and not sent.")
     assert ("Ask billing." in message(refund(agent, 101)), api.writes) == (True, [])
 
     expect(page.get_by_role("heading", name="update_customer")).to_be_visible()
     page.keyboard.press("a")
-    confirm(page)
+    confirm()
     expect(page.get_by_role("status")).to_contain_text("sent and applied")
     assert (len(api.effects), proxy.item(first)["reviewer"]) == (1, "olga")
 
 
-def test_a_confirmation_is_for_the_reason_that_it_showed(api, agent, proxy, page, visit, charge):
+def test_a_confirmation_is_for_the_reason_that_it_showed(
+    api, agent, proxy, page, visit, charge, confirm
+):
     call = held(refund(agent, 101))
     visit()
     page.get_by_role("button", name="Approve").click()
     charge["flagged"] = True
     proxy.decide("approve", call, reviewer="olga")
-    confirm(page)
+    confirm()
     expect(page.get_by_role("status")).to_contain_text("was not approved")
     expect(page.get_by_text("Held again, for a new reason.")).to_be_visible()
     assert api.writes == []
 
 
-def test_a_pasted_token_signs_in_and_is_not_kept(api, agent, proxy, page, token_of):
+def test_a_pasted_token_signs_in_and_is_not_kept(api, agent, proxy, page, token_of, confirm):
     held(refund(agent, 5000))
-    page.goto(proxy.about["admin"])
+    page.goto(proxy.site + "/")
     for token, then in (("wrong", "That token is wrong"), (token_of("bob"), "bob (reviewer)")):
         expect(page.locator("a.row")).to_have_count(0)
         page.get_by_label("Admin or reviewer token").fill(token)
@@ -101,7 +61,7 @@ def test_a_pasted_token_signs_in_and_is_not_kept(api, agent, proxy, page, token_
     assert token not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
     expect(page.locator("#tabs a")).to_have_text(["Queue1"])
     page.get_by_role("button", name="Approve").click()
-    confirm(page)
+    confirm()
     expect(page.get_by_role("status")).to_contain_text("It still needs 1 reviewer.")
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
@@ -150,7 +110,7 @@ def test_another_site_can_neither_frame_it_nor_call_it(api, agent, proxy, browse
     assert (proxy.item(call)["state"], api.writes) == ("held", [])
 
 
-def test_a_run_shows_its_causes_and_is_frozen_and_rolled_back(api, agent, page, visit):
+def test_a_run_shows_its_causes_and_is_frozen_and_rolled_back(api, agent, page, visit, confirm):
     agent.get("/customers/cus_1")
     agent.patch("/customers/cus_1", json={"seats": 50})
     visit(f"runs/{agent.run}")
@@ -158,33 +118,33 @@ def test_a_run_shows_its_causes_and_is_frozen_and_rolled_back(api, agent, page, 
     expect(page.locator("li[aria-current]")).to_contain_text("GET /customers/cus_1")
 
     page.keyboard.press("f")
-    confirm(page, "Looks wrong.")
+    confirm("Looks wrong.")
     expect(page.get_by_text("Frozen by olga. Looks wrong.")).to_be_visible()
     assert verdict(agent.post("/pings")) == "frozen"
 
     page.keyboard.press("b")
     expect(page.get_by_role("dialog")).to_contain_text("PATCH /customers/cus_1")
     assert api.records["/customers/cus_1"]["seats"] == 50
-    confirm(page)
+    confirm()
     expect(page.get_by_role("dialog", name="Rolled back")).to_contain_text("undone")
     assert (api.records["/customers/cus_1"]["seats"], len(api.effects)) == (5, 2)
     page.keyboard.press("Escape")
     expect(page.get_by_text("Takes back")).to_be_visible()
 
 
-def test_a_rollback_is_not_made_on_a_plan_that_is_out_of_date(api, agent, page, visit):
+def test_a_rollback_is_not_made_on_a_plan_that_is_out_of_date(api, agent, page, visit, confirm):
     agent.patch("/customers/cus_1", json={"seats": 50})
     visit(f"runs/{agent.run}")
     expect(page.get_by_role("heading", name=agent.run)).to_be_visible()
     page.keyboard.press("b")
     expect(page.get_by_role("dialog")).to_be_visible()
     agent.patch("/customers/cus_1", json={"seats": 60})
-    confirm(page)
+    confirm()
     expect(page.get_by_role("status")).to_contain_text("Nothing was sent")
     assert len(api.effects) == 2
 
 
-def test_limits_workflows_and_the_kill_switch(agent, page, visit):
+def test_limits_workflows_and_the_kill_switch(agent, page, visit, confirm):
     refund(agent, 42)
     for step in ("open", "escalate"):
         agent.post(f"/cases/k1/{step}")
@@ -200,6 +160,6 @@ def test_limits_workflows_and_the_kill_switch(agent, page, visit):
 
     for action, wanted in (("Freeze everything", "frozen"), ("Resume everything", "allowed")):
         page.get_by_role("button", name=action).click()
-        confirm(page)
+        confirm()
         expect(page.get_by_role("button", name=action)).to_have_count(0)
         assert verdict(refund(agent, 1)) == wanted
