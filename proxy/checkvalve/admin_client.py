@@ -20,6 +20,10 @@ class NoServer(CheckvalveError):
     pass
 
 
+class Forbidden(CheckvalveError):
+    """The token does not open that route."""
+
+
 class AdminClient:
     def __init__(self, url: str, token: str) -> None:
         self.url = url.rstrip("/")
@@ -45,8 +49,14 @@ class AdminClient:
             return AdminClient(url, token)
         raise NoServer("no server is up; start one with `checkvalve serve`")
 
-    def get(self, *path: str, query: str = "") -> Any:
-        return self._call("GET", path, query, None, 60)
+    def get(self, *path: str, query: str = "", timeout: float = 60) -> Any:
+        return self._call("GET", path, query, None, timeout)
+
+    def is_stopping(self) -> bool:
+        try:
+            return bool(self.get("server")["stopping"])
+        except Forbidden:  # a reviewer cannot ask, and the server has just answered
+            return False
 
     def post(self, *path: str, body: Any = None, timeout: float | None = 60) -> Any:
         return self._call("POST", path, "", body, timeout)
@@ -117,7 +127,7 @@ class AdminClient:
                 cause = getattr(error, "strerror", None) or error
                 raise NoServer(f"no answer from the server at {self.url}: {cause}") from None
             if response.status != 200:
-                kind = UsageError if response.status == 400 else CheckvalveError
+                kind = {400: UsageError, 403: Forbidden}.get(response.status, CheckvalveError)
                 raise kind(self._problem(response))
             yield response
 

@@ -124,7 +124,8 @@ class _Server:
         from checkvalve.server.notify.webhook import signing_key
 
         key = signing_key(self._home, node.vault)
-        notifier = Notifier(node.engine, node.upstream, self._settings.notify, key)
+        types, site = self._settings.notify_on, self._settings.console_url or self._about["admin"]
+        notifier = Notifier(node.engine, node.upstream, self._settings.notify, key, types, site)
         node.engine.context.background.spawn(notifier.run(), drain=False)
         return notifier.counts
 

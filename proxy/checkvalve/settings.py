@@ -11,6 +11,9 @@ from checkvalve.core.ids import digest
 from checkvalve.policy.sources import Source
 
 DEFAULT_PORTS = {"proxy": 8080, "gateway": 8081, "admin": 8082}
+# The types of notices: of an item that is open, which are the default, and of one that has ended.
+OPEN_NOTICES = ("item.new", "item.expiring", "item.unknown", "item.overdue")
+END_NOTICES = ("item.applied", "item.failed", "item.denied", "item.stale", "item.expired")
 
 
 @dataclass
@@ -38,6 +41,8 @@ class Settings:
     max_buffered: int = 256 * 2**20
     no_watch: bool = False
     notify: str | None = field(default=None, repr=False)
+    notify_on: Sequence[str] = OPEN_NOTICES  # may hold "all"
+    console_url: str | None = None
     log_format: str = "text"  # or "json"
     log_calls: bool = False
     # Started by `run`: takes any port if the default is taken, and stops when it is not needed.
@@ -64,6 +69,8 @@ class Settings:
             "max-buffered": self.max_buffered,
             "no-watch": self.no_watch,
             "notify": self.notify and digest(self.notify),
+            "notify-on": sorted(set(self.notify_on)),
+            "console-url": self.console_url,
             "log-format": self.log_format,
             "log-calls": self.log_calls,
             **{f"{name}-port": ports.get(name) for name in DEFAULT_PORTS},

@@ -23,6 +23,7 @@ _FILES = {
     "queue": "queue.commands",
     "shadow": "learn",
     "token": "tokens",
+    "waiver": "queue.waivers",
 }
 
 

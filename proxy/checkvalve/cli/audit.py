@@ -21,17 +21,27 @@ _HEADINGS = ("WRITE", "ROLL BACK", "SEE WHY", "STOP LOOP", "WORST CASE UNATTENDE
 @click.option(
     "--pack", "packs", multiple=True, metavar="NAME", help="A shipped policy. Repeatable."
 )
+@click.option(
+    "--waivers", is_flag=True, help="Also count the waivers that the server has in force."
+)
 @json_option
-def audit(paths: tuple[str, ...], packs: tuple[str, ...], as_json: bool) -> None:
+def audit(paths: tuple[str, ...], packs: tuple[str, ...], waivers: bool, as_json: bool) -> None:
     """Show the worst that each write can do unattended. Exits 1 if any is unbounded."""
+    import msgspec
+
+    from checkvalve.admin_client import AdminClient
     from checkvalve.authoring.audit import report
+    from checkvalve.engine.admin.views import WaiverView
     from checkvalve.policy.document import PolicyError
     from checkvalve.policy.sources import read_sources
 
     if not paths and not packs:
         raise UsageError("give a policy file or folder, or --pack NAME")
+    granted = (
+        msgspec.convert(AdminClient.find().get("waivers"), list[WaiverView]) if waivers else None
+    )
     try:
-        found = report.audit(read_sources(paths, packs))
+        found = report.audit(read_sources(paths, packs), granted)
     except PolicyError as error:
         if not as_json:
             raise

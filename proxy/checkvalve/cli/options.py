@@ -12,7 +12,7 @@ import click
 
 from checkvalve.core.errors import UsageError
 from checkvalve.core.values import parse_duration
-from checkvalve.settings import DEFAULT_PORTS, Settings
+from checkvalve.settings import DEFAULT_PORTS, END_NOTICES, OPEN_NOTICES, Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -109,6 +109,19 @@ _SERVER_OPTIONS: list[Callable[[Any], Any]] = [
     option("--max-buffered", type=size, help="Memory for their bodies. Default: 256MiB."),
     option("--no-watch", is_flag=True, help="Reload the policies only on SIGHUP."),
     option("--notify", type=webhook, metavar="URL", help="A webhook to tell of the queue's items."),
+    option(
+        "--notify-on",
+        multiple=True,
+        type=click.Choice([*OPEN_NOTICES, *END_NOTICES, "all"]),
+        metavar="TYPE|all",
+        help="What to tell, such as item.denied. Repeatable. Default: the types of open items.",
+    ),
+    option(
+        "--console-url",
+        type=webhook,
+        metavar="URL",
+        help="Where reviewers reach the admin port, for the links in notices.",
+    ),
     option("--log-format", type=click.Choice(["text", "json"]), help="Default: text."),
     option("--log-calls", is_flag=True, help="Log a line for each call."),
 ]

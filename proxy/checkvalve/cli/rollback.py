@@ -9,6 +9,7 @@ import click
 from checkvalve.cli.options import json_option, operator
 from checkvalve.cli.output import print_json, say
 from checkvalve.core.errors import UsageError
+from checkvalve.core.values import shown
 from checkvalve.launch.on_demand import some_server
 
 Report = dict[str, Any]
@@ -66,6 +67,8 @@ def show_report(report: Report, cancel: str) -> None:
         say(f"  {cancel:<12}  {held}  a held call")
     for call in report["calls"]:
         what = call["operation"] or f"{call['method']} {urlsplit(call['url']).path}"
+        if call["args"] and call["status"] not in ("undo", "undone"):
+            what += f"  {shown(call['args'])}"
         say(f"  {call['status']:<12}  {call['id']}  {call['action'] or 'unmatched'}  {what}")
         if call["status"] in ("undo", "undone"):
             for request in call["requests"]:

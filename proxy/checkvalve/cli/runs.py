@@ -2,6 +2,7 @@
 
 import time
 from typing import Any
+from urllib.parse import urlencode
 
 import click
 
@@ -23,15 +24,18 @@ def runs() -> None:
 
 @runs.command("list")
 @click.option("--limit", default=50, type=click.IntRange(1, 999_999), help="How many. Default: 50.")
+@click.option("--search", default="", metavar="TEXT", help="A part of its id, agent or a label.")
 @json_option
-def list_runs(limit: int, as_json: bool) -> None:
+def list_runs(limit: int, search: str, as_json: bool) -> None:
     """The most recently active runs, and all that are frozen."""
     with some_server() as admin:
-        found = admin.get("runs", query=f"?limit={limit}")
+        found = admin.get(
+            "runs", query="?" + urlencode({"limit": limit, "search": search}, errors="replace")
+        )
     if as_json:
         print_json(found)
     elif not found:
-        say("No run has made a call.")
+        say("No run matches." if search else "No run has made a call.")
     else:
         show_table(
             ("RUN", "AGENT", "LAST CALL", "CALLS", "WRITES", "MODEL", "LABELS", "STATE"),
@@ -44,13 +48,15 @@ def _row(run: dict[str, Any]) -> list[Any]:
     labels = " ".join(f"{name}={value}" for name, value in run["labels"].items())
     freeze = run["frozen"]
     state = f"frozen by {freeze['by']}. {freeze['why']}" if freeze else "active"
+    if (own := run["own_freeze"]) and own != freeze:
+        state += f" Also frozen itself, by {own['by']}. {own['why']}"
     return [run["id"], run["agent"], last, run["calls"], run["writes"], run["model"], labels, state]
 
 
-def _switch(verb: str, run: str | None, everything: bool, note: str) -> Any:
+def _switch(verb: str, run: str | None, everything: bool, note: str, **more: bool) -> Any:
     if everything == (run is not None) or run in ("", _EVERYTHING):
         raise UsageError("give a run's id, or --all")
-    body = {"by": operator(), "note": note}
+    body = {"by": operator(), "note": note, **more}
     with some_server() as admin:
         return admin.post("runs", run or _EVERYTHING, verb, body=body)
 
@@ -66,10 +72,13 @@ def freeze(run: str | None, everything: bool, note: str, as_json: bool) -> None:
     if as_json:
         print_json(result)
         return
-    say(f"{run or 'Everything'} is frozen. Calls that were already sent go on.")
-    if not result["known"]:
+    if result["known"]:
+        say(f"{run or 'Everything'} is frozen. Calls that were already sent go on.")
+    else:
         say(
-            f"warning: {run} has made no call so far; check its id with `checkvalve runs list`",
+            f"warning: there is no such run: {run} has made no call so far, so nothing was "
+            "stopped. A run of that id would start frozen. "
+            "`checkvalve runs list --search TEXT` finds an agent's runs.",
             err=True,
         )
 
@@ -78,14 +87,15 @@ def freeze(run: str | None, everything: bool, note: str, as_json: bool) -> None:
 @_RUN
 @_ALL
 @click.option("--note", default="", metavar="TEXT", help="Why; kept on record.")
+@click.option("--children", is_flag=True, help="Also lift the freezes of the runs below it.")
 @json_option
-def resume(run: str | None, everything: bool, note: str, as_json: bool) -> None:
-    """Lift a freeze. With --all, runs that were frozen one by one stay so."""
-    result = _switch("resume", run, everything, note)
+def resume(run: str | None, everything: bool, note: str, children: bool, as_json: bool) -> None:
+    """Lift a freeze. Runs below it that were frozen one by one stay so."""
+    result = _switch("resume", run, everything, note, **({"children": True} if children else {}))
     if as_json:
         print_json(result)
         return
-    say(f"Lifted the freeze on {run or 'everything'}.")
+    say(f"Lifted the freeze on {', '.join(result['resumed']) if run else 'everything'}.")
     if still := result["still_frozen"]:
         say(f"Still frozen: {', '.join('everything' if n == _EVERYTHING else n for n in still)}.")
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal
 from typing import Any, Final
 
 ABSENT: Final = object()
@@ -60,6 +61,25 @@ def rough_duration(seconds: float) -> str:
         if seconds >= 2 * _SECONDS[unit]:
             return f"{int(seconds // _SECONDS[unit])}{unit}"
     return f"{max(0, int(seconds))}s"
+
+
+def exact_duration(seconds: float) -> str:
+    """For a span that a policy or a person has set: 60h, and never 2d."""
+    for unit, least in ("d", 2), ("h", 1), ("m", 1):
+        if seconds >= least * _SECONDS[unit] and not seconds % _SECONDS[unit]:
+            return f"{int(seconds // _SECONDS[unit])}{unit}"
+    return f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"
+
+
+def with_exact_numbers(value: Any) -> Any:
+    """A copy in which each number that a float has rounded is text, with the digits as sent."""
+    if isinstance(value, dict):
+        return {name: with_exact_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_exact_numbers, value))
+    if isinstance(value, float) and (digits := getattr(value, "exact", "")):
+        return str(Decimal(digits).copy_sign(Decimal(value)))
+    return value
 
 
 def printable(text: str) -> str:

@@ -20,6 +20,7 @@ from checkvalve.engine.context import Context
 from checkvalve.engine.errors import is_race, refusal_for
 from checkvalve.engine.evaluate import evaluate, screen
 from checkvalve.engine.guards import chaos, duplicates, locks
+from checkvalve.engine.holds import waivers
 from checkvalve.engine.holds.lifecycle import hold
 from checkvalve.engine.live_facts import LiveFacts
 from checkvalve.engine.observing import Observed
@@ -125,6 +126,8 @@ async def _store(ctx: Context, plan: Judged, claim: Claim) -> Committed | Except
         if not claim.is_tracked:  # a read, which needs a record after all
             claim.is_tracked = True
             return locks.StartOver()
+        if waived := await waivers.apply(ctx, plan, claim):
+            return await commit(ctx, plan, claim, waived)
         await hold(ctx, plan, claim)
     except Exception as error:
         return await shadow.unchecked(ctx, plan, claim, error) or error

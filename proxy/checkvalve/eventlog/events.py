@@ -16,6 +16,7 @@ from checkvalve.store.base import ASIDE, FORMAT, Append
 OPERATORS = "*"  # the tag of events that are no call's, and that bear on any run
 TOKENS = f"{OPERATORS}:tokens"
 WORKFLOWS = f"{OPERATORS}:workflows"
+WAIVERS = f"{OPERATORS}:waivers"
 
 _LARGEST = 256 * 1024
 _FIRST_KINDS = frozenset({"read", "refused", "replayed", "held", "sending", "abandoned", "passed"})
@@ -178,6 +179,7 @@ class CallStep(Shape, kw_only=True):
     by: str | None = None
     findings: dict[str, str] | None = None
     approvers: list[str] = []
+    waiver: str | None = None
     outcome: str | None = None  # of a late reply
     model: str | None = None
     limit: str | None = None
@@ -223,6 +225,23 @@ class Grant(Shape):
     expires_at: float | None
 
 
+class Waiver(Shape):
+    """An approval in advance. None stands for any agent, run, call or number of uses."""
+
+    id: str
+    action: str  # API.ACTION
+    agent: str | None
+    run: str | None
+    when: str | None
+    uses: int | None
+    author: str
+    approvers: list[str]  # only those who gave their own token
+    note: str
+    created_at: float
+    expires_at: float
+    revoked_by: str | None
+
+
 class NotUndone(Shape):
     id: str
     status: str
@@ -243,6 +262,8 @@ class OperatorEvent(Shape, kw_only=True):
     lifted: list[str] | None = None
     left: list[NotUndone] | None = None
     grant: Grant | None = None
+    waiver: Waiver | None = None
+    count: int | None = None  # of a call's decisions so far
     workflow: str | None = None
     machine: str | None = None
     state: str | None = None

@@ -128,7 +128,7 @@ def _find_server(*, local: bool) -> AdminClient | None:
         return AdminClient.find()
     # The one that `run` started may be stopping just now.
     with contextlib.suppress(NoServer):
-        if local and not (client := AdminClient.find()).get("server")["stopping"]:
+        if local and not (client := AdminClient.find()).is_stopping():
             return client
     return None
 

@@ -118,6 +118,8 @@ def event_line(event: OperatorEvent) -> str:
     if kind == "labelled":
         return f"{subject} labelled {pairs(event.labels or {})}"
     deed = {"rollback": "is being rolled back", "rolled_back": "was rolled back"}.get(kind, kind)
+    if event.left:
+        deed = f"was rolled back, but for {counted(len(event.left), 'write')},"
     to = f" to {event.to}" if event.to else ""
     by = f" by {event.by}" if event.by else ""
     return f"{subject} {deed}{to}{by}" + (f": {why}" if why else "")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from checkvalve.core.call import Scope
 from checkvalve.core.ids import digest
-from checkvalve.core.values import rough_duration
+from checkvalve.core.values import exact_duration
 from checkvalve.core.verdicts import Share
 from checkvalve.policy.expressions import EvaluationError, Expression, key_text
 
@@ -55,7 +55,7 @@ class Limit:
         return used + share.amount > self.max + _ROUNDING
 
     def why_exceeded(self, share: Share, used: float) -> str:
-        window = f" in {rough_duration(self.window)}" if self.window else ""
+        window = f" in {exact_duration(self.window)}" if self.window else ""
         whose = f" for {share.per[:100]}" if share.per else ""
         asked = "" if share.amount is None else f", and this call adds {number(share.amount)}"
         limit = f"The limit {self.name} is {number(self.max)}{window}{whose}"

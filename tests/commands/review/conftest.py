@@ -48,10 +48,11 @@ actions:
   escalate: {match: "POST /cases/{id}/escalate"}
   hand_back: {match: "POST /cases/{id}/back"}
   close_case: {match: "POST /cases/{id}/close"}
+  park_case: {match: "POST /cases/{id}/park"}
 limits:
   daily_refunds: {actions: [refund], sum: args.amount, max: 50000, per: call.agent, window: 24h}
   pings: {actions: [ping], max: 10}
-  transfers: {actions: [note], max: 1000, per: "args.?iban.orValue('none')"}
+  transfers: {actions: [note], max: 1000, per: "args.?iban.orValue('none')", window: 60h}
 workflows:
   case:
     key: path.id
@@ -64,6 +65,8 @@ workflows:
         from: [open, escalated]
         to: closed
         rules: [{hold: true, reason: A person closes a case.}]
+      - {action: park_case, from: new, to: parked}
+    deadlines: {parked: {after: 1ms}}
 """
 
 
@@ -96,9 +99,9 @@ def charge(api):
 @pytest.fixture
 def proxy(server, api):
     yield server
-    for item in server.queue():
-        if item["state"] == "held":
-            server.decide("deny", item["id"])
+    ids = [item["id"] for item in server.queue() if item["state"] == "held"]
+    for start in range(0, len(ids), 200):
+        server.admin.post("/v1/queue/deny", json={"ids": ids[start : start + 200]})
     for item in server.queue():
         server.decide("resolve", item["id"], outcome="failed")
     server.close_clients()

@@ -73,7 +73,7 @@ def test_each_route_opens_to_those_whom_it_names(described, proxy, token_of):
     proxy.admin.post("/v1/runs/none/resume")
 
 
-def test_real_requests_and_replies_fit_it(described, api, agent, proxy):
+def test_real_requests_and_replies_fit_it(described, api, agent, proxy, token_of):
     untried = {op["operationId"]: (*key, op) for key, op in operations(described).items()}
     components = described["components"]
 
@@ -104,13 +104,19 @@ def test_real_requests_and_replies_fit_it(described, api, agent, proxy):
     call("approve", change, body={"revision": revision})
     call("deny", held(refund(agent, 5000)), body={"note": "No."})
     call("resolve", lost, body={"outcome": "applied"})
+    call("denySeveral", body={"ids": [held(refund(agent, 5001)), "c_none"]})
+    call("showPastItem", change)
+    waiver = call("createWaiver", body={"action": "shop.refund", "for": "1h", "note": "Why."})["id"]
+    call("approveWaiver", waiver, headers=bearer(token_of("ann")))
+    call("listWaivers")
+    call("revokeWaiver", waiver)
     call("setEntity", "case", body={"key": "described", "state": "closed"})
     call("showWorkflow", "case", key="described")
     call("labelRun", run, body={"team": "billing"})
     call("freeze", run, body={"by": "olga"})
     call("listRuns", limit=5)
     call("exportLog", run=run)
-    for name in ("resume", "summarizeRun", "planRollback", "rollBack", "trace"):
+    for name in ("showRun", "resume", "summarizeRun", "planRollback", "rollBack", "trace"):
         call(name, run)
     token = call("createToken", body={"agent": "a"})["id"]
     call("listTokens")

@@ -1,11 +1,12 @@
 import json
 import signal
 import subprocess
+import time
 from types import SimpleNamespace
 
 import pytest
 
-from checkvalve.cli.queue.items import open_items, whole_id
+from checkvalve.cli.queue.items import whole_id
 from checkvalve.core.errors import UsageError
 from tests.commands.review.calls import held, refund
 from tests.commands.review.terminal import Terminal
@@ -18,6 +19,56 @@ def queue_of(*items):
     return SimpleNamespace(get=lambda _: list(items))
 
 
+def choose(terminal, key, call):
+    terminal.type(key)
+    asked = terminal.expect(" to confirm: ")
+    terminal.type(f"{call[-4:]}\n")
+    return asked
+
+
+def test_no_typing_approves_or_settles_in_review(api, agent, proxy):
+    call = held(refund(agent, 101))
+    with Terminal(proxy, "queue", "review") as terminal:
+        terminal.expect(PROMPT)
+        for text in ("not a valid refund\n", "already refunded\n", "a\n", "ay\n"):
+            for key in text:
+                terminal.type(key)
+                time.sleep(0.03)  # as fast as a person types
+            terminal.expect(PROMPT)
+        assert (proxy.item(call)["state"], api.writes) == ("held", [])
+        asked = choose(terminal, "a", call)
+        assert f'refund /refunds charge="ch_1" amount=101 by {agent.name}?' in asked
+        terminal.expect("1 approved.")
+    assert len(api.effects) == 1
+
+
+def test_a_waiver_is_made_from_an_item_and_found_in_the_history(api, agent, proxy, token_of):
+    call, as_ann = held(refund(agent, 101)), {"CHECKVALVE_TOKEN": token_of("ann")}
+    with Terminal(proxy, "queue", "review", **as_ann) as terminal:
+        terminal.expect(PROMPT)
+        choose(terminal, "w", call)
+        terminal.type("args.amount < 200\n1h\n1\nSmall ones.\n")
+        assert f"is active: shop.refund by {agent.name} when" in terminal.expect(PROMPT)
+    passed = call_id(refund(agent, 102))
+    held(refund(agent, 103))
+    (row,) = proxy.cli(
+        "queue", "history", "--agent", agent.name, "--since=1h", **as_ann
+    ).stdout.splitlines()[1:]
+    assert all(
+        part in row
+        for part in (passed, "amount=102", "waived by ann", "Small ones.", "applied 200")
+    )
+    assert "waived by ann" in proxy.cli("trace", passed, **as_ann).stdout
+
+    made = proxy.cli("waiver", "create", "--from", call[:8], "--for=1h", "--note=Outage.", "--json")
+    waiver = json.loads(made.stdout)["id"]
+    audit = proxy.cli("audit", proxy.folder / "policies", "--waivers").stdout
+    assert f"The waiver {waiver}" in audit and waiver in proxy.cli("waiver", "list").stdout
+    assert "is revoked" in proxy.cli("waiver", "revoke", waiver).stdout
+    endless = proxy.cli("waiver", "create", "--action=shop.refund", "--note=x")
+    assert (endless.returncode, "--for 2h" in endless.stderr, len(api.effects)) == (2, True, 1)
+
+
 def test_review_approves_denies_skips_and_resolves(api, agent, proxy):
     calls = [held(refund(agent, amount)) for amount in (101, 102, 103)]
     api.fail_next(after="drop")
@@ -25,7 +76,7 @@ def test_review_approves_denies_skips_and_resolves(api, agent, proxy):
     with Terminal(proxy, "queue", "review") as terminal:
         first = terminal.expect(PROMPT)
         assert "4 to review" in first and "amount=101" in first and calls[1] not in first
-        terminal.type("a")
+        choose(terminal, "a", calls[0])
         assert f"{calls[0]}: sent and applied" in terminal.expect(PROMPT)
         terminal.type("d")
         terminal.expect("Note for the agent: ")
@@ -33,7 +84,7 @@ def test_review_approves_denies_skips_and_resolves(api, agent, proxy):
         assert "amount=103" in terminal.expect(PROMPT)
         terminal.type("s")
         assert "[a] approve" not in terminal.expect(PROMPT)
-        terminal.type("y")
+        choose(terminal, "y", lost)
         terminal.expect("How do you know? ")
         terminal.type("\n")
         terminal.expect("1 approved, 1 denied, 1 skipped, 1 resolved. 1 still open.")
@@ -44,12 +95,12 @@ def test_review_approves_denies_skips_and_resolves(api, agent, proxy):
 
 
 def test_review_takes_no_key_from_before_an_item_was_shown(api, agent, proxy):
-    held(refund(agent, 101))
+    first = held(refund(agent, 101))
     second = held(agent.post("/notes", json={"text": "\x1b[2J\x1b]0;title\x07\u202e"}))
     gate = api.gate_next()
     with Terminal(proxy, "queue", "review") as terminal:
         terminal.expect(PROMPT)
-        terminal.type("a")
+        choose(terminal, "a", first)
         gate.wait_until_reached()
         terminal.type("a")
         gate.open()
@@ -67,13 +118,13 @@ def test_review_shows_an_item_anew_if_it_was_held_again(api, agent, proxy, charg
         terminal.expect(PROMPT)
         charge["flagged"] = True
         proxy.decide("approve", call)
-        terminal.type("a")
+        choose(terminal, "a", call)
         terminal.expect("was not approved")
         assert ("Why        The charge is flagged." in terminal.expect(PROMPT), api.writes) == (
             True,
             [],
         )
-        terminal.type("a")
+        choose(terminal, "a", call)
         terminal.expect("Nothing is waiting.")
     assert len(api.effects) == 1
 
@@ -101,18 +152,6 @@ def test_watch_follows_the_queue_in_a_terminal_and_in_a_pipe(agent, proxy):
             pipe.terminate()
         terminal.process.send_signal(signal.SIGINT)
         assert terminal.ends() == 0
-
-
-def test_filters_combine_and_a_run_includes_its_children():
-    runs = ["job", "job.child", "job2", None]
-    queue = queue_of(*({"run": run, "kind": "hold" if run else "deadline"} for run in runs))
-
-    def found(**filters):
-        return [item["run"] for item in open_items(queue, filters)]
-
-    assert found(run="job", agent=None) == ["job", "job.child"]
-    assert found(kind="deadline") == [None]
-    assert found(run="job", kind="unknown") == found(run="") == found(api="shop") == []
 
 
 def test_a_prefix_must_name_one_item():

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from checkvalve.engine.admin.sheet import item_of
+from checkvalve.engine.admin.items import item_of
 from checkvalve.engine.state.records import Record
 from checkvalve.policy.loader import load
 from checkvalve.policy.sources import Source

@@ -8,7 +8,7 @@ import math
 
 from checkvalve.core.errors import StoreError
 from checkvalve.core.lifecycle import OPEN, State
-from checkvalve.store.base import Append, Conflict, Index, Put, Store, version_of
+from checkvalve.store.base import ASIDE, Append, Conflict, Index, Put, Store, version_of
 from tests.faults.simulation.backends import RETENTION
 from tests.faults.simulation.clock import EPOCH
 from tests.faults.simulation.faults import CLAIM, name_of
@@ -89,7 +89,9 @@ def _place(origin, target):
 
 
 def _events(ops):
-    events = (json.loads(op.value) for op in ops if type(op) is Append)
+    events = (
+        json.loads(op.value) for op in ops if type(op) is Append and not op.tag.startswith(ASIDE)
+    )
     return [event for event in events if event.get("call")]
 
 

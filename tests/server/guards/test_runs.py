@@ -17,7 +17,8 @@ def test_a_freeze_takes_children_and_stops_an_approval(api, proxy):
     for response in (parent.get("/x"), child.post("/x")):
         assert (response.status_code, verdict(response)) == (403, "frozen")
         assert "Under review." in message(response)
-    assert (proxy.decide("approve", held)["verdict"], api.requests) == ("frozen", [])
+    assert proxy.admin.post(f"/v1/queue/{held}/approve").status_code == 409
+    assert (proxy.item(held)["state"], api.requests) == ("held", [])
     assert verdict(namesake.get("/x")) == "allowed"
     listed = {run["id"]: run for run in json.loads(proxy.cli("runs", "list", "--json").stdout)}
     assert (listed[child.run]["frozen"]["run"], listed[namesake.run]["frozen"]) == (

@@ -61,6 +61,7 @@ def replicas(shared_api, receiver, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         redis = stack.enter_context(RedisServer(tmp_path_factory.mktemp("redis")))
         env = {"CHECKVALVE_SECRET_KEY": KEY, "CHECKVALVE_NOTIFY": receiver.url + PATH}
+        env |= {"CHECKVALVE_NOTIFY_ON": "all", "CHECKVALVE_CONSOLE_URL": "https://127.0.0.1/cv"}
         policies = {"shop": (shared_api.url, SHOP)}
         yield [
             stack.enter_context(
@@ -72,6 +73,27 @@ def replicas(shared_api, receiver, tmp_path_factory):
 
 def about(requests, call):
     return [seen for seen in requests if call.encode() in seen.body]
+
+
+def test_an_ending_is_told_despite_a_failure_and_a_waiver_is_shared(
+    replicas, receiver, api, threads
+):
+    one, other = replicas
+    held = call_id(one.agent().post("/pay", json={"iban": "one"}))
+    (new,) = until(lambda: about(receiver.effects, held))
+    assert json.loads(new.body)["data"]["link"] == f"https://127.0.0.1/cv/console/#/queue/{held}"
+    receiver.fail_next(before=500)
+    other.decide("approve", held)
+    (end,) = until(lambda: about(receiver.effects, held)[1:])
+    body = json.loads(end.body)
+    assert (body["type"], body["data"]["outcome"]["status"]) == ("item.applied", 200)
+
+    one.admin.post("/v1/waivers", json={"action": "shop.pay", "for": "1h", "uses": 5, "note": "x"})
+    agents = [replicas[n % 2].agent() for n in range(12)]
+    replies = list(threads.map(lambda agent: agent.post("/pay", json={"iban": "two"}), agents))
+    waiting = [call_id(reply) for reply in replies if verdict(reply) == "held"]
+    assert (len(waiting), len(api.effects)) == (7, 6)
+    until(lambda: all(about(receiver.effects, call) for call in waiting))
 
 
 def test_a_hold_is_told_of_once_signed_redacted_and_despite_a_failure_and_a_restart(

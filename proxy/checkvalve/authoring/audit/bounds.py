@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from checkvalve.authoring.audit.values import Values
-from checkvalve.core.values import ABSENT
+from checkvalve.core.values import ABSENT, exact_duration
 from checkvalve.policy.limits import Limit, number
 from checkvalve.policy.model import Action
 
@@ -44,6 +44,7 @@ class Proof:
     always: str | None = None  # `held` or `blocked`, if no call is sent unattended
     bounds: list[Bound] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
+    waived: int = 0  # calls that may pass a bound that holds
 
     @property
     def is_bounded(self) -> bool:
@@ -55,13 +56,6 @@ class Proof:
             if not any(other.is_within(bound) for other in kept):
                 kept = [*(other for other in kept if not bound.is_within(other)), bound]
         return kept
-
-
-def exact_duration(seconds: float) -> str:
-    for unit, size, least in ("d", 86400, 2), ("h", 3600, 1), ("m", 60, 1):
-        if seconds >= least * size and not seconds % size:
-            return f"{int(seconds // size)}{unit}"
-    return f"{number(seconds)}s"
 
 
 def can_fake_failure(action: Action) -> bool:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from checkvalve.authoring.audit import advice
+from checkvalve.authoring.audit import advice, waived
 from checkvalve.authoring.audit.advice import Lines
 from checkvalve.authoring.audit.bounds import Bound, Proof, add_limit, can_fake_failure
 from checkvalve.authoring.audit.steps import add_workflow
 from checkvalve.authoring.audit.values import AGENT, Values
+from checkvalve.engine.admin.views import WaiverView
 from checkvalve.policy.document import Document, PolicyError
 from checkvalve.policy.limits import number
 from checkvalve.policy.loader import load
@@ -59,14 +60,15 @@ class Audit:
         return {file: advice.as_yaml(lines) for file, lines in files.items() if lines}
 
 
-def audit(sources: Sequence[Source]) -> Audit:
+def audit(sources: Sequence[Source], waivers: Sequence[WaiverView] | None = None) -> Audit:
     """Raises PolicyError."""
+    granted = waived.in_force(waivers or ())
     policy, written = _load(sources)
     rows, reads = [], []
     for api in policy.apis.values():
         for action in (*api.actions.values(), api.default_action):
             if _is_write(action):
-                rows.append(_row(policy, api, action, written[api.file]))
+                rows.append(_row(policy, api, action, written[api.file], granted))
             elif any(pattern.method not in READ_METHODS for pattern in action.patterns):
                 reads.append(f"{api.name}.{action.name}")
         reads += [
@@ -82,6 +84,8 @@ def audit(sources: Sequence[Source]) -> Audit:
         )
     if reads:
         assumes.append(f"These change nothing, as the policy calls them reads: {', '.join(reads)}.")
+    if waivers is None:
+        assumes.append("No waiver is in force. --waivers counts those that are.")
     assumes.append("The server is not in --shadow, and agents cannot reach the APIs around it.")
     return Audit(policy.hash, rows, assumes)
 
@@ -142,8 +146,11 @@ def _prove(policy: Policy, api: Api, action: Action) -> Proof:
     return proof
 
 
-def _row(policy: Policy, api: Api, action: Action, written: Lines) -> Row:
-    enforced = _prove(policy, api, action)
+def _row(
+    policy: Policy, api: Api, action: Action, written: Lines, waivers: list[WaiverView]
+) -> Row:
+    name, by_policy = f"{api.name}.{action.name}", _prove(policy, api, action)
+    enforced = waived.despite(by_policy, name, action, waivers)
     loose = [] if action.name else _loose_reads(api)
     proof = Proof() if action.shadow or loose else enforced
     bounds = [] if proof.always else proof.tightest()
@@ -154,12 +161,16 @@ def _row(policy: Policy, api: Api, action: Action, written: Lines) -> Row:
         rollback=_rollback(action, proof),
         why="trace+state" if action.state else "trace",
         loop=_loop(action, proof),
-        worst_case=_worst_case(action, proof, bounds),
+        worst_case=_worst_case(action, proof, bounds, any(w.action == name for w in waivers)),
         bounded=proof.is_bounded,
         bounds=bounds,
-        notes=[*loose, *_notes(action, enforced)],
+        notes=[
+            *loose,
+            *_notes(action, enforced),
+            *(waived.in_words(w) for w in waivers if w.action == name),
+        ],
         irreversible=action.irreversible,
-        add=advice.for_action(action, enforced, written, is_read=action.effect == "read"),
+        add=advice.for_action(action, by_policy, written, is_read=action.effect == "read"),
     )
 
 
@@ -179,13 +190,15 @@ def _loop(action: Action, proof: Proof) -> str:
     return "repeats only" if action.loops and not action.shadow else "no"
 
 
-def _worst_case(action: Action, proof: Proof, bounds: list[Bound]) -> str:
+def _worst_case(action: Action, proof: Proof, bounds: list[Bound], is_waived: bool) -> str:
     if proof.always:
         return f"0, always {proof.always}"
     if not bounds:
         return UNBOUNDED
     caps = [f"{number(most)} per call ({name})" for name, most in Values(action).caps().items()]
-    return "; ".join([*map(str, bounds), *caps])
+    if proof.waived:  # a cap may be a hold, which these calls pass
+        return "; ".join([*map(str, bounds), *caps]) + f"; and {proof.waived} waived calls"
+    return "; ".join([*map(str, bounds), *(() if is_waived else caps)])
 
 
 def _notes(action: Action, proof: Proof) -> list[str]:

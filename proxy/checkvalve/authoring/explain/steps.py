@@ -9,7 +9,7 @@ from checkvalve.authoring.testing.requests import read_line
 from checkvalve.core.address import plain_segments
 from checkvalve.core.call import Call, Scope
 from checkvalve.core.http import Request
-from checkvalve.core.values import rough_duration, shown
+from checkvalve.core.values import exact_duration, shown
 from checkvalve.core.verdicts import Verdict
 from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.request.routing import Unguarded
@@ -180,7 +180,7 @@ class _Explainer:
         for action, key in judged.decision.intents:
             if dedupe := judged.api.actions[action].dedupe:
                 text = f"{action}, key {shown(self._redactor.computed(key))}"
-                yield Step("dedupe", text, f"one call in {rough_duration(dedupe.window)}")
+                yield Step("dedupe", text, f"one call in {exact_duration(dedupe.window)}")
         for share in judged.decision.shares:
             limit, used = self._policy.limits[share.limit], judged.facts.used.get(share.counter, 0)
             adds = "what the reply says" if share.amount is None else number(share.amount)

@@ -20,8 +20,8 @@ from checkvalve.core.http import Bounds, Reply, Request
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import as_text, parse_duration, shown
 from checkvalve.core.verdicts import Refusal, Verdict
+from checkvalve.engine.admin.items import revision
 from checkvalve.engine.admin.review import Review
-from checkvalve.engine.admin.sheet import revision
 from checkvalve.engine.guards import workflows
 from checkvalve.eventlog.events import CallEvent
 from checkvalve.policy.workflows import moved

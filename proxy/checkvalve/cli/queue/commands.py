@@ -1,4 +1,4 @@
-"""queue: list, show, approve, deny, resolve, review."""
+"""queue: list, show, approve, deny, resolve, review, history."""
 
 import sys
 from collections.abc import Callable
@@ -7,21 +7,26 @@ from typing import Any
 import click
 
 from checkvalve.admin_client import AdminClient
-from checkvalve.cli.options import json_option
+from checkvalve.cli.options import json_option, operator
 from checkvalve.cli.output import print_json, say, show
 from checkvalve.cli.queue.decisions import awaits_others, awaits_retry, decide, outcome
+from checkvalve.cli.queue.history import history
 from checkvalve.cli.queue.items import (
     Filters,
     Item,
     completer,
     filter_options,
+    is_filtered,
     open_items,
+    open_page,
     whole_id,
 )
 from checkvalve.core.errors import CheckvalveError, UsageError
 
 # With fewer, the start of an id that has just left the queue could well be another's.
 _DIGITS_TO_DECIDE = 4
+_PAGE = 50
+_DENIED_AT_ONCE = 200
 _NOTE = click.option(
     "--note", default="", metavar="TEXT", help="Kept on record with your decision."
 )
@@ -42,19 +47,39 @@ def queue() -> None:
 @queue.command("list")
 @filter_options
 @click.option("--watch", is_flag=True, help="Keep the list up to date, until Ctrl-C.")
+@click.option("--limit", type=click.IntRange(1, 999_999), metavar="N", help="Only one page of N.")
+@click.option("--offset", type=click.IntRange(0, 999_999), metavar="N", help="Skip the first N.")
 @json_option
-def list_items(watch: bool, as_json: bool, **filters: str | None) -> None:
+def list_items(
+    watch: bool, limit: int | None, offset: int | None, as_json: bool, **filters: Any
+) -> None:
     """The open items, oldest first."""
+    is_paged = limit is not None or offset is not None
     if watch:
+        if is_paged:
+            raise UsageError(
+                "--watch shows every item that matches; leave out --limit and --offset"
+            )
         from checkvalve.cli.queue.watch import watch_queue
 
         watch_queue(filters, as_json)
-    elif as_json:
-        print_json(open_items(AdminClient.find(), filters))
-    else:
-        from checkvalve.cli.queue.views import item_list
+        return
+    client = AdminClient.find()
+    page = open_page(client, filters, offset or 0, limit or _PAGE) if is_paged else None
+    items = page["items"] if page else open_items(client, filters)
+    if as_json:
+        print_json(items)
+        return
+    from checkvalve.cli.queue.views import item_list
 
-        show(item_list(open_items(AdminClient.find(), filters), filters))
+    if page and page["total"] and not items:
+        say(f"There are only {page['total']}.")
+        return
+    show(item_list(items, filters))
+    if page and items:
+        say(f"{page['offset'] + 1} to {page['offset'] + len(items)} of {page['total']}.")
+    elif items and is_filtered(filters):
+        say(f"Matching: {len(items)}.")
 
 
 @queue.command("show")
@@ -105,26 +130,27 @@ def deny(
     note: str,
     yes: bool,
     as_json: bool,
-    **filters: str | None,
+    **filters: Any,
 ) -> None:
     """Refuse held calls, and equal ones until each hold would have expired."""
-    if bool(call_ids) == (everything or any(value is not None for value in filters.values())):
+    if bool(call_ids) == (everything or is_filtered(filters)):
         raise UsageError("give either ids, or --all or filters such as --run RUN")
     client = AdminClient.find()
     ids = [whole_id(client, given, least=_DIGITS_TO_DECIDE) for given in call_ids]
     denied: list[Item] = []
     missed = False
-    for call_id in dict.fromkeys(ids or _confirmed(client, filters, yes)):
-        try:
-            denied.append(decide(client, call_id, "deny", note=note))
-        except CheckvalveError as error:
-            if len(call_ids) == 1 or isinstance(error, UsageError):
-                raise
+    ids = list(dict.fromkeys(ids or _confirmed(client, filters, yes)))
+    for start in range(0, len(ids), _DENIED_AT_ONCE):
+        body = {"ids": ids[start : start + _DENIED_AT_ONCE], "note": note, "reviewer": operator()}
+        result = client.post("queue", "deny", body=body, timeout=None)
+        denied += result["denied"]
+        for refused in result["refused"]:
+            if len(call_ids) == 1:
+                raise CheckvalveError(refused["error"])
             missed = True
-            say(f"checkvalve: {error}", err=True)
-        else:
-            if not as_json:
-                say(f"{call_id}: {outcome(denied[-1])}")
+            say(f"checkvalve: {refused['error']}", err=True)
+        for item in () if as_json else result["denied"]:
+            say(f"{item['id']}: {outcome(item)}")
     if as_json:
         print_json(denied[0] if len(call_ids) == 1 else denied)
     sys.exit(1 if missed else 0)
@@ -166,7 +192,7 @@ def resolve(call_id: str, applied: bool, failed: bool, note: str, as_json: bool)
 
 @queue.command()
 @filter_options
-def review(**filters: str | None) -> None:
+def review(**filters: Any) -> None:
     """Go through the open items one at a time, and decide each with a key."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("review needs a terminal; in a script, use `queue approve` and `deny`")
@@ -175,4 +201,5 @@ def review(**filters: str | None) -> None:
     review_queue(AdminClient.find(), filters)
 
 
+queue.add_command(history)
 COMMANDS = [queue]

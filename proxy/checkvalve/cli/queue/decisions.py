@@ -12,6 +12,31 @@ def decide(client: AdminClient, call_id: str, verb: str, **body: str) -> Item:
     return item
 
 
+def in_short(item: Item) -> str:
+    """Who asks for what, for a confirmation."""
+    what = " ".join(
+        filter(
+            None,
+            [
+                item["action"] or item["operation"] or item["method"],
+                item["subject"],
+                item["amount"],
+            ],
+        )
+    )
+    return f"{what} by {item['agent']}"
+
+
+def decision_lines(item: Item) -> list[str]:
+    return [
+        " ".join(
+            filter(None, [made["kind"], made["by"] and f"by {made['by']}", made.get("waiver")])
+        )
+        + (f": {made['note']}" if made["note"] else "")
+        for made in item["decisions"]
+    ]
+
+
 def awaits_others(item: Item) -> bool:
     return bool(item["state"] == "held" and item["approvers"])
 
@@ -22,6 +47,8 @@ def awaits_retry(item: Item) -> bool:
 
 def outcome(item: Item) -> str:
     reason = item["reason"]
+    if said := item.get("upstream_error"):
+        reason += f" It said: {said}"
     if awaits_others(item):
         approvers = ", ".join(item["approvers"])
         return f"approved by {approvers}. Not sent yet: it still needs {item['needs']}."

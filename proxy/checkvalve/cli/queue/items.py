@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlencode
 
 import click
 from click.shell_completion import CompletionItem
@@ -14,7 +15,7 @@ from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.core.values import printable
 
 Item = dict[str, Any]
-Filters = dict[str, str | None]
+Filters = dict[str, Any]  # by option: None, text, or a tuple of texts
 
 _WHOLE_ID = re.compile(r"[a-z]_[0-9a-f]{16}")
 _LISTED = 5
@@ -25,6 +26,9 @@ _FILTERS = [
     click.option("--run", metavar="RUN", help="Only this run's, and its children's."),
     click.option("--api", metavar="NAME", help="Only calls to this API."),
     click.option("--action", metavar="NAME", help="Only this action."),
+    click.option("--label", multiple=True, metavar="K=V", help="Only runs with this label."),
+    click.option("--arg", multiple=True, metavar="K=V", help="Only calls with this argument."),
+    click.option("--search", metavar="TEXT", help="Only items with all of these whole words."),
 ]
 
 
@@ -34,14 +38,24 @@ def filter_options(command: F) -> F:
     return command
 
 
-def open_items(client: AdminClient, filters: Filters) -> list[Item]:
-    def fits(item: Item, name: str, wanted: str) -> bool:
-        value = item.get(name)
-        return value == wanted or (name == "run" and (value or "").startswith(f"{wanted}."))
+def is_filtered(filters: Filters) -> bool:
+    return any(value not in (None, ()) for value in filters.values())
 
-    # An empty filter, as an unset shell variable gives, matches nothing.
-    given = [(name, wanted) for name, wanted in filters.items() if wanted is not None]
-    return [item for item in client.get("queue") if all(fits(item, *pair) for pair in given)]
+
+def query_of(filters: Filters, **more: object) -> str:
+    """The server does the filtering, so it is the same as in the console."""
+    given = {name: value for name, value in {**filters, **more}.items() if value is not None}
+    return "?" + urlencode(given, doseq=True, errors="replace")
+
+
+def open_items(client: AdminClient, filters: Filters, timeout: float = 60) -> list[Item]:
+    items: list[Item] = client.get("queue", query=query_of(filters), timeout=timeout)
+    return items
+
+
+def open_page(client: AdminClient, filters: Filters, offset: int, limit: int) -> Item:
+    page: Item = client.get("queue", "page", query=query_of(filters, offset=offset, limit=limit))
+    return page
 
 
 def whole_id(client: AdminClient, given: str, *, least: int = 1) -> str:

@@ -11,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from checkvalve.cli.output import text, unbroken
-from checkvalve.cli.queue.items import Filters, Item
+from checkvalve.cli.queue.decisions import decision_lines
+from checkvalve.cli.queue.items import Filters, Item, is_filtered
 from checkvalve.core.values import rough_duration, shown
 
 
@@ -34,8 +35,7 @@ def _name(name: str) -> str:
 
 def item_list(items: list[Item], filters: Filters) -> Table | Text:
     if not items:
-        is_filtered = any(value is not None for value in filters.values())
-        return text("No open item matches." if is_filtered else "Nothing is waiting.")
+        return text("No open item matches." if is_filtered(filters) else "Nothing is waiting.")
     table = Table(box=None, pad_edge=False, header_style="bold")
     for name in ("ID", "KIND", "AGE"):
         table.add_column(name, no_wrap=True)
@@ -48,7 +48,11 @@ def item_list(items: list[Item], filters: Filters) -> Table | Text:
             if item.get("url") and item["action"] and not item["operation"]
             else ""
         )
-        call = "  ".join(filter(None, [_what(item), path, _pairs(item["args"], 40)]))
+        call = "  ".join(
+            filter(None, [_what(item), path, _pairs(item.get("exact_args") or item["args"], 40)])
+        )
+        if len(call) > 120 and "subject" in item:  # the amount must not be what is cut
+            call = "  ".join(filter(None, [_what(item), item["amount"], item["subject"]]))
         table.add_row(
             text(item["id"], "bold"),
             text("approved" if item["state"] == "approved" else item["kind"], "yellow"),
@@ -71,14 +75,21 @@ def _needs(item: Item) -> str:
 def item_sheet(item: Item, *, with_commands: bool = True) -> Group:
     if item["kind"] == "deadline":
         where = shlex.join([item["args"]["workflow"], item["args"]["key"]])
-        advice = f"See it with `checkvalve workflows show {where}`, and move it with `set`."
+        advice = f"See it with `checkvalve workflows show {where}`, and move it with "
+        advice += f"`checkvalve workflows set {where} STATE`: {', '.join(item['states'])}."
         return Group(text(f"{item['id']}  {item['reason']}"), text(advice))
     now = item["now"]
     title = f"{item['id']}  {item['state']}  {item['api']}: {_what(item)}"
     who = f"{item['agent']} in {item['run']}, {rough_duration(now - item['created_at'])} ago"
     if item["state"] == "held":
         who += f"; expires in {rough_duration(item['expires_at'] - now)}"
+    if item["labels"]:
+        who += f"  {_pairs(item['labels'], 60)}"
+    freeze = item["frozen"] if item["state"] in ("held", "approved") else None
     sections = {
+        "Frozen": [text(f"{freeze['run']}, by {freeze['by']}. {freeze['why']}", "red")]
+        if freeze
+        else [],
         "Why": [text(line, "yellow") for line in (item["reason"], item["evidence"]) if line],
         "Call": _call(item),
         "Would": _change(item) if item["state"] in ("held", "approved") else [],
@@ -88,7 +99,11 @@ def item_sheet(item: Item, *, with_commands: bool = True) -> Group:
         "From": [text(who)],
         "Before it": [_earlier(event, item["created_at"]) for event in item["recent"]]
         or [text("nothing in this run", "dim")],
-        "Reviewer": [text(f"{item['reviewer']}  {item['note'] or ''}")] if item["reviewer"] else [],
+        "Decided": list(map(text, decision_lines(item))),
+        "Upstream": [text(item["upstream_error"], "red")] if item["upstream_error"] else [],
+        "Not yours": [text(item["cannot_approve"])]
+        if item.get("cannot_approve") and not (freeze or item["behind"])
+        else [],
         "Decide": _commands(item) if with_commands else [],
     }
     sheet = Table.grid(padding=(0, 2))
@@ -103,7 +118,7 @@ def item_sheet(item: Item, *, with_commands: bool = True) -> Group:
 def _call(item: Item) -> list[Text]:
     """Nothing is cut short: the reviewer approves all of it."""
     lines = [text(f"{item['method']} {item['url']}")]
-    body = item.get("body", item["args"])
+    body = item.get("body", item["exact_args"] or item["args"])
     if isinstance(body, dict):
         # The schema has given a form's fields their types.
         typed = {name: arg for name, arg in item["args"].items() if shown(arg) == body.get(name)}
@@ -113,13 +128,17 @@ def _call(item: Item) -> list[Text]:
         ]
     elif body is not None:
         lines.append(text(f"  {shown(body, 2**31)}", "bold"))
+    lines += [
+        text(f"  {name} is sent as a number, with these digits. The rules saw it rounded.", "red")
+        for name in item.get("rounded", ())
+    ]
     return lines + [
         text(f"  {name}: {value}", "dim") for name, value in item.get("notable_headers", ())
     ]
 
 
 def _change(item: Item) -> list[Text]:
-    lines = []
+    lines = [item["plan_error"]] if "plan_error" in item else []
     for entry in item.get("resources", ()):
         if entry["deletes"]:
             lines.append(f"delete {entry['resource']}")
@@ -176,7 +195,7 @@ def _commands(item: Item) -> list[Text]:
         if item["behind"]
         else f"approve {item['id']} --revision {item['revision']}"
     )
-    return [
-        text(f"checkvalve queue {first}"),
-        text(f"checkvalve queue deny {item['id']} --note TEXT"),
-    ]
+    deny = text(f"checkvalve queue deny {item['id']} --note TEXT")
+    if item.get("cannot_approve") and not item["behind"]:
+        return [deny]
+    return [text(f"checkvalve queue {first}"), deny]

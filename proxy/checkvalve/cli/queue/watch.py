@@ -14,6 +14,7 @@ from checkvalve.cli.queue.items import Filters, Item, open_items
 from checkvalve.core.errors import CheckvalveError
 
 _EVERY = 1.0
+_PATIENCE = 10.0  # a server that hangs must not look like a quiet queue
 
 
 def watch_queue(filters: Filters, as_json: bool) -> None:
@@ -30,7 +31,7 @@ def _looks(filters: Filters) -> Iterator[list[Item] | str]:
     while True:
         time.sleep(_EVERY)
         try:
-            yield open_items(AdminClient.find(), filters)
+            yield open_items(AdminClient.find(), filters, _PATIENCE)
         except CheckvalveError as error:
             yield f"{error}; trying again"
 

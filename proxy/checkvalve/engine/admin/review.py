@@ -8,10 +8,13 @@ from checkvalve.core.errors import NotFound, WrongState
 from checkvalve.core.lifecycle import OWNED, State
 from checkvalve.core.values import Redacted
 from checkvalve.engine.admin import workflows
-from checkvalve.engine.admin.sheet import item_of, revision, sheet_of
+from checkvalve.engine.admin.history import described
+from checkvalve.engine.admin.items import items_of, revision
+from checkvalve.engine.admin.sheet import sheet_of
 from checkvalve.engine.admin.views import CallItem, Item
 from checkvalve.engine.context import Context
-from checkvalve.engine.holds import lifecycle, quorum
+from checkvalve.engine.guards import freezes
+from checkvalve.engine.holds import decisions, lifecycle, quorum
 from checkvalve.engine.resuming import resume
 from checkvalve.engine.send.settle import store_outcome
 from checkvalve.engine.stages import Result
@@ -27,7 +30,7 @@ class Review:
         self._ctx, self._ledger = ctx, ctx.ledger
 
     async def items(self) -> list[Item]:
-        calls = [item_of(self._ctx, record) async for record in self._ledger.queued()]
+        calls = await items_of(self._ctx, [record async for record in self._ledger.queued()])
         return sorted(
             [*calls, *await workflows.overdue(self._ctx)], key=lambda item: item.created_at
         )
@@ -42,7 +45,7 @@ class Review:
             return record
         if item := await self._deadline(call_id):
             raise WrongState(f"{item.reason} Move it with `checkvalve workflows set`")
-        raise NotFound(f"there is no call {call_id}; `checkvalve queue list` shows the open ones")
+        raise NotFound(f"there is no call {call_id}; see `checkvalve queue list` or `history`")
 
     async def _deadline(self, item_id: str) -> Item | None:
         items = (
@@ -52,8 +55,31 @@ class Review:
         )
         return next((item for item in items if item.id == item_id), None)
 
-    async def show(self, call_id: str) -> Item:
-        return await self._deadline(call_id) or await sheet_of(self._ctx, await self._get(call_id))
+    async def show(self, call_id: str, reviewer: str | None = None) -> Item:
+        """`reviewer` is the name in the token of whoever asks, if it has one."""
+        if deadline := await self._deadline(call_id):
+            return deadline
+        sheet = await sheet_of(self._ctx, record := await self._get(call_id))
+        try:
+            if record.state is State.HELD:
+                await self._check_approval(record, reviewer or "", bool(reviewer))
+        except WrongState as refusal:
+            sheet.cannot_approve = str(refusal)
+        return sheet
+
+    async def _check_approval(self, record: Record, reviewer: str, proven: bool) -> None:
+        if record.behind:
+            raise WrongState(
+                f"{record.id} waits for {record.behind}, whose outcome is unknown; it goes on by "
+                f"itself after `checkvalve queue resolve {record.behind}`"
+            )
+        for freeze in await freezes.in_force(self._ctx, record.run):
+            what = "everything" if freeze.run == freezes.EVERYTHING else f"the run {freeze.run}"
+            raise WrongState(
+                f"{record.id} stays held, as {what} is frozen by {freeze.by}; it can be approved "
+                f"after `checkvalve runs resume`. {freeze.why}".strip()
+            )
+        quorum.check_approver(record, reviewer, proven)
 
     async def _act(
         self, call_id: str, wanted: State, act: Callable[[Record], Awaitable[Record]]
@@ -77,33 +103,28 @@ class Review:
 
         async def act(record: Record) -> Record:
             nonlocal shown
-            if record.behind:
-                raise WrongState(
-                    f"{call_id} waits for {record.behind}, whose outcome is unknown; it goes on by "
-                    f"itself after `checkvalve queue resolve {record.behind}`"
-                )
-            quorum.check_approver(record, reviewer, proven)
+            await self._check_approval(record, reviewer, proven)
             _check_shown(record, reviewer, shown)
             shown = revision(record)  # also if another is quicker, and we come here again
             return await lifecycle.approve(self._ctx, record, reviewer, note)
 
         approved = await self._act(call_id, State.HELD, act)
         if approved.state is State.HELD:
-            return item_of(self._ctx, approved)
+            return await described(self._ctx, approved)
         await asyncio.shield(self._ctx.background.spawn(resume(self._ctx, approved)))
         if approved.on_retry:  # a connection that is still parked takes it at once
             await self._ledger.next_version(approved, _PARKED_AGENT)
         record = await self._get(call_id)
         while record.state in OWNED:  # another process is sending it
             record = await self._ledger.next_version(record, 5) or await self._get(call_id)
-        return item_of(self._ctx, record)
+        return await described(self._ctx, record)
 
     async def deny(self, call_id: str, reviewer: str, note: str) -> CallItem:
         ctx = self._ctx
         denied = await self._act(
             call_id, State.HELD, lambda r: lifecycle.deny(ctx, r, reviewer, note)
         )
-        return item_of(ctx, denied)
+        return await described(ctx, denied)
 
     async def resolve(self, call_id: str, state: State, reviewer: str, note: str) -> CallItem:
         found = "that it took effect" if state is State.APPLIED else "that it had no effect"
@@ -112,9 +133,11 @@ class Review:
         async def act(record: Record) -> Record:
             tx = self._ledger.begin(record)
             tx.record.reviewer, tx.record.note = reviewer, note
+            made = decisions.Decision("resolved", reviewer, note, tx.now)
+            await decisions.keep(self._ctx, tx, made, why=record.reason)
             return await store_outcome(self._ctx, tx, Result(state, reason), reviewer, note)
 
-        return item_of(self._ctx, await self._act(call_id, State.UNKNOWN, act))
+        return await described(self._ctx, await self._act(call_id, State.UNKNOWN, act))
 
 
 def _check_shown(record: Record, reviewer: str, shown: str) -> None:

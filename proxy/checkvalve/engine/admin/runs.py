@@ -1,18 +1,22 @@
 """Runs, as operators see, label, freeze and resume them."""
 
+import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Iterable
+
+from msgspec.structs import asdict
 
 from checkvalve.core import codec
 from checkvalve.core.call import Caller
-from checkvalve.core.errors import Unreadable, UsageError, WrongState
+from checkvalve.core.errors import NotFound, Unreadable, UsageError, WrongState
 from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Verdict
-from checkvalve.engine.admin.views import BeliefView, RunSummary, RunView
+from checkvalve.engine.admin.views import BeliefView, RunSheet, RunSummary, RunView
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import beliefs, freezes, loops
 from checkvalve.engine.guards.freezes import EVERYTHING, Freeze
-from checkvalve.engine.state import keys
+from checkvalve.engine.state import items, keys
 from checkvalve.engine.state.runs import events_of, labels_in, lineage, run_facts
 from checkvalve.eventlog import events
 from checkvalve.eventlog.events import CallEvent, OperatorEvent
@@ -21,6 +25,7 @@ from checkvalve.policy.routes import READ_METHODS
 from checkvalve.store.base import Conflict, Delete, Expect, Index, Op, Put
 
 _EVENTS_SEARCHED = 20_000
+_RUNS_A_READ = 200
 
 
 async def _freezes(ctx: Context) -> dict[str, Freeze]:
@@ -34,23 +39,63 @@ async def _last_event(ctx: Context, run: str) -> CallEvent | None:
         return await anext(log, None)
 
 
-async def recent(ctx: Context, limit: int) -> list[RunView]:
-    """The most recently active first; and every run that is frozen, however old."""
-    frozen, views = await _freezes(ctx), []
-    active = [run for run, _ in await ctx.store.members(keys.RUNS, limit=limit)]
-    for run in dict.fromkeys([*active, *(name for name in frozen if name != EVERYTHING)]):
-        facts, last = await run_facts(ctx.store, ctx.vault, run, ()), await _last_event(ctx, run)
-        freeze = next((frozen[n] for n in (EVERYTHING, *lineage(run)) if n in frozen), None)
-        counts = (
-            facts["calls"],
-            facts["writes"],
-            facts["model"],
-            Redactor(ctx.policy).fields(facts["labels"]),
-        )
-        views.append(
-            RunView(run, last.agent if last else None, last.at if last else None, *counts, freeze)
-        )
-    return views
+async def _view(ctx: Context, run: str, frozen: dict[str, Freeze]) -> RunView:
+    facts, last = await run_facts(ctx.store, ctx.vault, run, ()), await _last_event(ctx, run)
+    return RunView(
+        id=run,
+        agent=last.agent if last else None,
+        last_at=last.at if last else None,
+        calls=facts["calls"],
+        writes=facts["writes"],
+        model=facts["model"],
+        labels=Redactor(ctx.policy).fields(facts["labels"]),
+        frozen=next((frozen[n] for n in (EVERYTHING, *lineage(run)) if n in frozen), None),
+        own_freeze=frozen.get(run),
+    )
+
+
+async def recent(ctx: Context, limit: int, offset: int = 0, search: str = "") -> list[RunView]:
+    """The most recently active first; and on the first page every frozen run, however old.
+
+    `search` is a part of a run's id, of its agent's name, or of a label as NAME=VALUE.
+    """
+    frozen, wanted = await _freezes(ctx), search.casefold()
+
+    async def matching(runs: Iterable[str]) -> list[RunView]:
+        views = await asyncio.gather(*(_view(ctx, run, frozen) for run in runs))
+        return [view for view in views if wanted in _searched(view)]
+
+    found: list[RunView] = []
+    start, skipped = (0, offset) if search else (offset, 0)
+    size = _RUNS_A_READ if search else min(limit, _RUNS_A_READ)
+    while len(found) < skipped + limit and (
+        page := await ctx.store.members(keys.RUNS, offset=start, limit=size)
+    ):
+        found += await matching(run for run, _ in page)
+        start += len(page)
+    found = found[skipped : skipped + limit]
+    listed = {EVERYTHING, *(view.id for view in found)}
+    return found if offset else found + await matching(n for n in frozen if n not in listed)
+
+
+def _searched(view: RunView) -> str:
+    labels = (f"{name}={value}" for name, value in view.labels.items())
+    return "\n".join([view.id, view.agent or "", *labels]).casefold()
+
+
+async def _is_known(ctx: Context, run: str) -> bool:
+    """It has made a call, or a run below it has."""
+    return bool(
+        await _last_event(ctx, run) or await ctx.store.members(keys.descendants(run), limit=1)
+    )
+
+
+async def show(ctx: Context, run: str) -> RunSheet:
+    frozen = await _freezes(ctx)
+    if run not in frozen and not await _is_known(ctx, run):
+        raise NotFound(f"there is no run {run}; `checkvalve runs list` shows the runs")
+    below = [freeze for name, freeze in frozen.items() if name.startswith(f"{run}.")]
+    return RunSheet(**asdict(await _view(ctx, run, frozen)), frozen_below=below)
 
 
 def _event(ctx: Context, kind: str, run: str) -> OperatorEvent:
@@ -66,7 +111,11 @@ async def label(ctx: Context, run: str, labels: dict[str, str]) -> None:
     event.labels = Redactor(ctx.policy).fields(labels)
     merged = labels_in(await ctx.store.read([keys.labels(run)])) | labels
     await ctx.store.commit(
-        [Put(keys.labels(run), codec.encode(merged), ctx.keep), events.of_operator(event)]
+        [
+            Put(keys.labels(run), codec.encode(merged), ctx.keep),
+            events.of_operator(event),
+            items.changed(event.at, run=run),
+        ]
     )
 
 
@@ -74,20 +123,24 @@ async def freeze(ctx: Context, run: str, who: str, why: str) -> bool:
     """Also one that has made no call yet. Says whether it has made one."""
     _event(ctx, "frozen", run)
     await ctx.store.commit(freezes.freeze(ctx, run, who, why))
-    return run == EVERYTHING or bool(await _last_event(ctx, run))
+    return run == EVERYTHING or await _is_known(ctx, run)
 
 
-async def resume(ctx: Context, run: str, who: str, why: str) -> tuple[list[str], list[str]]:
+async def resume(
+    ctx: Context, run: str, who: str, why: str, *, children: bool = False
+) -> tuple[list[str], list[str]]:
     """Gives the freezes that were lifted, and those that still hold.
 
-    For everything, only that freeze is lifted: a run may have a reason of its own.
+    A run below this one may have a reason of its own, so its freeze stays unless `children`.
     """
     event, frozen = _event(ctx, "resumed", run), await _freezes(ctx)
-    lifted = [name for name in frozen if run in lineage(name)]
+    below = [name for name in frozen if name.startswith(f"{run}.")]
+    lifted = [*([run] if run in frozen else []), *(below if children else [])]
     above = [n for n in (EVERYTHING, *lineage(run)[:-1]) if n in frozen and n != run]
     if not lifted:
         cause = f"is frozen with {_describe(above[0])}; resume that" if above else "is not frozen"
-        raise WrongState(f"{_describe(run)} {cause}")
+        hint = f"; add --children for {', '.join(below)}" if below else ""
+        raise WrongState(f"{_describe(run)} {cause}{hint}")
     # Those above count too: their rollback takes in this run.
     involved = {
         keys.rollback(n): n for n in (*lifted, *([] if run == EVERYTHING else lineage(run)))
@@ -102,7 +155,7 @@ async def resume(ctx: Context, run: str, who: str, why: str) -> tuple[list[str],
         raise WrongState(
             f"the run {involved[conflict.key]} is being rolled back; resume it afterwards"
         ) from None
-    return lifted, [n for n in frozen if n not in lifted] if run == EVERYTHING else above
+    return lifted, [n for n in (frozen if run == EVERYTHING else above + below) if n not in lifted]
 
 
 def _describe(run: str) -> str:

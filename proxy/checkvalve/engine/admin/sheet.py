@@ -9,13 +9,12 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from checkvalve.core.call import Call
-from checkvalve.core.ids import digest
-from checkvalve.core.lifecycle import State
-from checkvalve.core.values import as_text
-from checkvalve.core.verdicts import Facts, Ref, Refusal
+from checkvalve.core.values import as_text, with_exact_numbers
+from checkvalve.core.verdicts import Facts, Ref, Refusal, Share, Step, Verdict
 from checkvalve.engine import kept as kept_requests
+from checkvalve.engine.admin.history import described
+from checkvalve.engine.admin.items import leaves
 from checkvalve.engine.admin.views import (
-    CallItem,
     EarlierCall,
     FieldChange,
     PlannedShare,
@@ -24,8 +23,7 @@ from checkvalve.engine.admin.views import (
     Sheet,
 )
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards import limits, state
-from checkvalve.engine.holds import quorum
+from checkvalve.engine.guards import freezes, limits, state, workflows
 from checkvalve.engine.holds.lifecycle import PARTLY_APPROVED
 from checkvalve.engine.kept import Kept
 from checkvalve.engine.request.parse import revive
@@ -34,9 +32,11 @@ from checkvalve.engine.state.records import Record
 from checkvalve.engine.state.runs import events_of
 from checkvalve.eventlog.events import CallEvent
 from checkvalve.masking.masker import MASK
+from checkvalve.policy.decide import decide
 from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.staleness import changes
+from checkvalve.wire.jsontext import Rounded
 from checkvalve.wire.payload import Payload
 
 _RECENT = 6
@@ -50,50 +50,10 @@ _ROUTINE_HEADER = re.compile(
 )
 
 
-def revision(record: Record) -> str:
-    """Names what an approval would cover. It changes when the call is held again."""
-    return digest(record.id, record.findings, record.approved, record.behind)[:8]
-
-
-def item_of(ctx: Context, record: Record) -> CallItem:
-    """It is redacted once more, as `redact` may have grown since the record was stored."""
-    redactor = Redactor(ctx.policy, record.api, more=record.args)
-    is_unknown = record.state is State.UNKNOWN or bool(record.unknown_at)
-    return CallItem(
-        id=record.id,
-        kind="unknown" if is_unknown else "hold",
-        state=record.state,
-        api=record.api,
-        action=record.action,
-        operation=record.operation or None,
-        release="retry" if record.on_retry else "send",
-        agent=record.agent,
-        run=record.run,
-        reason=redactor.text(record.reason),
-        args=redactor.fields(record.args, clip=False),
-        method=record.method,
-        url=redactor.url(record.url),
-        created_at=record.created_at,
-        expires_at=None if is_unknown else record.expires_at or None,
-        sent_at=record.sent_at or None,
-        status=record.status or None,
-        verdict=record.verdict or None,
-        evidence=record.evidence or None,
-        revision=revision(record),
-        held_again=record.state is State.HELD and bool(record.approved),
-        reviewers=list(dict.fromkeys(map(tuple, record.reviewers))),
-        approvers=record.approvers,
-        needs=quorum.in_words(quorum.unmet(record)) or None,
-        behind=record.behind or None,
-        reviewer=record.reviewer or None,
-        note=record.note or None,
-    )
-
-
 async def sheet_of(ctx: Context, record: Record) -> Sheet:
-    sheet = Sheet(
-        **asdict(item_of(ctx, record)), now=ctx.store.now(), recent=await _recent(ctx, record)
-    )
+    frozen, recent = await freezes.in_force(ctx, record.run), await _recent(ctx, record)
+    item = asdict(await described(ctx, record))
+    sheet = Sheet(**item, now=ctx.store.now(), recent=recent, frozen=next(iter(frozen), None))
     if (api := ctx.policy.apis.get(record.api)) and (
         action := api.actions.get(record.action or "")
     ):
@@ -108,13 +68,16 @@ async def sheet_of(ctx: Context, record: Record) -> Sheet:
     sheet.headers = redactor.headers(request.headers.items())
     sheet.notable_headers = [h for h in sheet.headers if not _ROUTINE_HEADER.fullmatch(h[0])]
     body = Payload(request, ctx.bounds).display() if kept.has_body else "(too large to keep)"
-    sheet.body = redactor.fields(body, clip=False, parent="args")
+    sheet.body = with_exact_numbers(redactor.fields(body, clip=False, parent="args"))
     with contextlib.suppress(Refusal):
         matched, _ = await revive(ctx, record)
-        sheet.args = matched.redactor.fields(matched.call.args, clip=False, parent="args")
-        await _add_state(ctx, sheet, matched.judged(), kept)
-        if not record.sent_at and kept.policy == matched.policy.hash:
-            await _add_plan(ctx, sheet, matched.redactor.seeing(kept.state), kept)
+        args = matched.redactor.fields(matched.call.args, clip=False, parent="args")
+        sheet.args, judged = args, matched.judged()
+        sheet.rounded = [name for name, value in leaves(args) if isinstance(value, Rounded)]
+        sheet.exact_args = with_exact_numbers(args) if sheet.rounded else None
+        await _add_state(ctx, sheet, judged, kept)
+        if not record.sent_at:
+            await _add_plan(ctx, sheet, judged, kept)
     return sheet
 
 
@@ -165,6 +128,7 @@ def _is_target(judged: Judged, ref: Ref) -> bool:
 def _sets(judged: Judged, resource: Any) -> list[FieldChange]:
     """Each field of the call that the resource lacks, or has with another value."""
     fields, args = resource if isinstance(resource, dict) else {}, judged.call.args
+    fields, args = with_exact_numbers(fields), with_exact_numbers(args)
     old, new = (judged.redactor.fields(data, clip=False, parent="args") for data in (fields, args))
     return [
         FieldChange(name, new[name], old.get(name, UNSET))
@@ -173,18 +137,39 @@ def _sets(judged: Judged, resource: Any) -> list[FieldChange]:
     ]
 
 
-async def _add_plan(ctx: Context, sheet: Sheet, redactor: Redactor, kept: Kept) -> None:
+async def _add_plan(ctx: Context, sheet: Sheet, judged: Judged, kept: Kept) -> None:
+    """As it was when the call was held; or worked out again, if the policy has changed since."""
+    policy, facts, redactor = judged.policy, judged.facts, judged.redactor.seeing(kept.state)
     stood = {(machine.workflow, machine.key): machine for machine in kept.machines}
+    steps, shares = [Step(*step) for step in kept.steps], [Share(*share) for share in kept.shares]
+    if kept.policy != policy.hash:
+        if sheet.state_error:
+            facts.state = kept.state
+        decision = decide(policy, judged.call, facts)
+        if decision.needs_more:
+            stood = facts.machines = await workflows.load(ctx, decision.machines)
+            facts.used = {share.counter: await _used(ctx, share) for share in decision.shares}
+            decision = decide(policy, judged.call, facts)
+        if decision.verdict not in (Verdict.ALLOWED, Verdict.HELD):
+            sheet.plan_error = f"The policy has changed, and would refuse it: {decision.reason}"
+            return
+        steps, shares = decision.steps, decision.shares
     sheet.steps, sheet.limits = [], []
-    for name, transition, _ in kept.steps:
-        machine, target = stood[name], ctx.policy.workflows[name[0]].transitions[transition].target
-        sheet.steps.append(PlannedStep(name[0], redactor.key_of(machine), machine.state, target))
-    for counter, title, per, adds, _ in kept.shares:
-        limit = ctx.policy.limits[title]
-        used = await limits.used(ctx.store, counter, limit.window)
+    for step in steps:
+        machine = stood[step.machine]
+        target = policy.workflows[machine.workflow].transitions[step.transition].target
+        key = redactor.key_of(machine)
+        sheet.steps.append(PlannedStep(machine.workflow, key, machine.state, target))
+    for share in shares:
+        limit, used = policy.limits[share.limit], await _used(ctx, share)
+        per = redactor.text(share.per)
         sheet.limits.append(
-            PlannedShare(title, redactor.text(per), limit.max, limit.window, used, adds)
+            PlannedShare(limit.name, per, limit.max, limit.window, used, share.amount)
         )
+
+
+async def _used(ctx: Context, share: Share) -> float:
+    return await limits.used(ctx.store, share.counter, ctx.policy.limits[share.limit].window)
 
 
 async def _recent(ctx: Context, record: Record) -> list[EarlierCall]:

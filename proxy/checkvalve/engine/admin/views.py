@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType, field
 
-from checkvalve.eventlog.events import Shape
+from checkvalve.engine.holds.decisions import Decision
+from checkvalve.eventlog.events import Shape, Waiver
 
 
 class Item(Shape):
@@ -22,10 +23,18 @@ class Item(Shape):
     reason: str
     args: dict[str, Any]
     created_at: float
+    labels: dict[str, str]  # its run's
+
+
+class Deadline(Item):
+    states: list[str]  # that its entity can be put into
 
 
 class CallItem(Item):
     api: str
+    subject: str
+    amount: str
+    exact_args: Any  # if a float has rounded one of `args`: with such numbers as text
     operation: str | None
     release: str
     method: str
@@ -43,6 +52,46 @@ class CallItem(Item):
     behind: str | None
     reviewer: str | None
     note: str | None
+
+
+class PastItem(CallItem):
+    """An item with its decisions. Its `state`, `verdict` and `reason` say what came of them."""
+
+    why: str  # it was in the queue
+    decisions: list[Decision]
+    upstream_error: str | None
+
+
+class Page(Shape):
+    items: list[Item]
+    offset: int
+    total: int  # that match
+    open: int  # in the whole queue
+
+
+class HistoryPage(Shape):
+    items: list[PastItem]
+    next: str | None
+
+
+class NotDenied(Shape):
+    id: str
+    error: str
+
+
+class Denials(Shape):
+    denied: list[CallItem]
+    refused: list[NotDenied]
+
+
+class WaiverView(Waiver):
+    used: int
+    state: str  # active, pending, expired, used up or revoked
+    needs: list[str]  # for each of its action's rules that it cannot lift, whose approval
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("active", "pending")
 
 
 class EarlierCall(Shape):
@@ -89,11 +138,17 @@ class PlannedShare(Shape):
     adds: float | None
 
 
-class Sheet(CallItem):
+class Sheet(PastItem):
     """One call in full, with the state as it is now, and what the call would do."""
 
     now: float
     recent: list[EarlierCall]
+    frozen: Any  # the freeze that stops its run
+    cannot_approve: str | None = None  # why whoever asks may not
+    rounded: list[str] = field(
+        default_factory=list
+    )  # arguments with more digits than the rules could see
+    plan_error: str = ""  # why there are no `steps` and `limits`
     irreversible: str | UnsetType | None = UNSET
     headers: list[tuple[str, str]] | None = None
     notable_headers: list[tuple[str, str]] | None = None
@@ -123,6 +178,11 @@ class RunView(Shape):
     model: str | None
     labels: dict[str, str]
     frozen: Any  # the freeze that stops it, which may be an ancestor's
+    own_freeze: Any
+
+
+class RunSheet(RunView):
+    frozen_below: list[Any]  # the freezes of its children
 
 
 class BeliefView(Shape):
@@ -176,3 +236,5 @@ class Gauge(Shape):
     sum: str | None
     per: list[str]
     counters: list[CounterView]
+    total: int  # of the counters, on all pages
+    complete: bool  # false while the log is still being read for counters

@@ -8,10 +8,11 @@ from msgspec.structs import asdict
 
 from checkvalve.core.errors import NotFound, UsageError, WrongState
 from checkvalve.core.verdicts import Machine
-from checkvalve.engine.admin.views import Diagram, Item, MachineSheet, MachineView
+from checkvalve.engine.admin.items import labels_of
+from checkvalve.engine.admin.views import Deadline, Diagram, Item, MachineSheet, MachineView
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import workflows as stored_machines
-from checkvalve.engine.state import keys
+from checkvalve.engine.state import items, keys
 from checkvalve.engine.state.ledger import LAST_WRITE_TTL, micros
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.workflows import Workflow, moved
@@ -108,6 +109,8 @@ async def _change(
     if machine and stored and machine.history[-1:] != stored.history[-1:]:
         # As after another's write, an equal call is now a new step and no retry.
         ops.append(Raise(keys.last_write(name), micros(ctx.store.now()), LAST_WRITE_TTL))
+    if any(each and each.overdue for each in (machine, stored)):
+        ops.append(items.changed(ctx.store.now(), machine=name))
     await ctx.store.commit(ops)
 
 
@@ -149,21 +152,47 @@ async def sweep(ctx: Context) -> None:
                 await ctx.ledger.surface(holder)
 
 
+def item_id(machine_name: str) -> str:
+    return DEADLINE_PREFIX + machine_name[:16]
+
+
 async def overdue(ctx: Context) -> list[Item]:
     """As items of the queue. One goes when its machine moves."""
-    items = []
+    return await _as_items(ctx, [m async for m in stored_machines.listed(ctx, keys.OVERDUE)])
+
+
+async def overdue_among(ctx: Context, names: list[str]) -> list[Item]:
+    entries = await ctx.store.read(list(map(keys.machine, names))) if names else []
+    found = (stored_machines.decode(ctx, n, e) for n, e in zip(names, entries, strict=True) if e)
+    return await _as_items(ctx, [machine for machine in found if machine.overdue])
+
+
+async def overdue_key(ctx: Context, workflow: str, item: str) -> str:
+    """The key of an item's entity. The item itself may show it masked."""
     async for m in stored_machines.listed(ctx, keys.OVERDUE):
-        key, who = (
-            Redactor(ctx.policy).key_of(m),
-            map(m.history[-1].get, ("action", "agent", "run")),
+        if (m.workflow, item_id(stored_machines.name_of(m))) == (workflow, item):
+            return m.key
+    raise WrongState(f"{item} is not past a deadline of {workflow}; it may have moved on")
+
+
+async def _as_items(ctx: Context, late: list[Machine]) -> list[Item]:
+    labels = await labels_of(ctx, (m.history[-1].get("run") for m in late))
+    found: list[Item] = []
+    for m in late:
+        key, last = Redactor(ctx.policy).key_of(m), m.history[-1]
+        workflow = ctx.policy.workflows.get(m.workflow)
+        deadline = Deadline(
+            id=item_id(stored_machines.name_of(m)),
+            kind="deadline",
+            state="overdue",
+            action=last.get("action"),
+            agent=last.get("agent"),
+            run=last.get("run"),
+            reason=f"In {m.workflow}, {key} has been {m.state} past its deadline.",
+            args={"workflow": m.workflow, "key": key, "state": m.state},
+            created_at=m.entered_at or 0,
+            labels=labels[last.get("run")],
+            states=workflow.states if workflow else [],
         )
-        item_id = DEADLINE_PREFIX + stored_machines.name_of(m)[:16]
-        reason = f"In {m.workflow}, {key} has been {m.state} past its deadline."
-        args = {"workflow": m.workflow, "key": key, "state": m.state}
-        action, agent, run = who
-        items.append(
-            Item(
-                item_id, "deadline", "overdue", action, agent, run, reason, args, m.entered_at or 0
-            )
-        )
-    return items
+        found.append(deadline)
+    return found

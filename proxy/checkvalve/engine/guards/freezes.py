@@ -73,9 +73,21 @@ def freeze_and_roll_back(ctx: Context, job: RollbackJob) -> list[Op]:
     return [
         Put(keys.rollback(job.run), codec.encode(job)),
         Index(keys.ROLLBACKS, job.run, 0),
-        *freeze(ctx, job.run, job.by, f"It was rolled back. {job.why}".strip()),
+        *freeze(ctx, job.run, job.by, f"It is being rolled back. {job.why}".strip()),
         events.of_operator(job.event(ctx, "rollback")),
     ]
+
+
+def rolled_back(ctx: Context, job: RollbackJob, left: int) -> Put:
+    """The run stays frozen, and from now on its freeze says how the rollback ended."""
+    ending = f"Its rollback did not undo {left} of its writes." if left else "It was rolled back."
+    why = f"{ending} {job.why}".strip()
+    return Put(keys.frozen(job.run), codec.encode(Freeze(job.run, job.by, why, ctx.store.now())))
+
+
+async def in_force(ctx: Context, run: str) -> list[Freeze]:
+    """Those that stop the run, the widest first."""
+    return [codec.decode(e.value, Freeze) for e in await ctx.store.read(_keys(run)) if e]
 
 
 def by_policy(ctx: Context, run: str, why: str, *, rolls_back: bool) -> list[Op]:

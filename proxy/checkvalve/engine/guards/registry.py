@@ -16,6 +16,7 @@ from checkvalve.engine.guards import (
     reply_checks,
     summaries,
     undo,
+    upstream_errors,
     workflows,
 )
 from checkvalve.engine.stages import Guard
@@ -37,6 +38,7 @@ GUARDS = (
     undo.GUARD,  # before beliefs, which use the resources that it has read again
     beliefs.GUARD,
     reground.GUARD,
+    upstream_errors.GUARD,
 )
 
 

@@ -8,9 +8,11 @@ from checkvalve.core.verdicts import Verdict
 from checkvalve.engine import kept
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import freezes, locks
-from checkvalve.engine.holds import quorum
+from checkvalve.engine.holds import decisions, quorum
+from checkvalve.engine.holds.decisions import Decision
 from checkvalve.engine.stages import Judged
 from checkvalve.engine.state.claims import Claim
+from checkvalve.engine.state.items import keep_exact
 from checkvalve.engine.state.records import Record
 from checkvalve.store.base import Conflict
 
@@ -37,6 +39,7 @@ async def hold(ctx: Context, plan: Judged, claim: Claim) -> None:
     record.findings = {finding.id: finding.reason for finding in plan.findings}
     quorum.demand(record, plan.findings)
     record.args = plan.redactor.fields(plan.call.args, parent="args")
+    tx.add(*keep_exact(record.id, record.args, plan.api.hold_expires + ctx.keep))
     record.on_retry = plan.api.hold_release == "retry"
     record.keep = max(record.keep, plan.api.hold_expires)
     record.due_at = record.expires_at = record.expires_at or tx.now + plan.api.hold_expires
@@ -49,6 +52,9 @@ async def hold(ctx: Context, plan: Judged, claim: Claim) -> None:
 async def approve(ctx: Context, held: Record, reviewer: str, note: str) -> Record:
     """The call stays held until it has every approval that it needs."""
     tx = ctx.ledger.begin(held)
+    tx.add(*freezes.not_frozen(held.run))  # it would be refused at once, and the hold lost
+    if reviewer:
+        await decisions.keep(ctx, tx, Decision("approved", reviewer, note, tx.now))
     record, needs_names = tx.record, bool(quorum.unmet(held))
     if needs_names:
         record.approvers = [*held.approvers, reviewer]
@@ -69,6 +75,7 @@ async def deny(ctx: Context, held: Record, reviewer: str, note: str) -> Record:
     event = tx.move(State.DENIED)
     tx.record.reviewer, tx.record.note = reviewer, note
     event.verdict, event.reviewer, event.note = Verdict.DENIED, reviewer, note
+    await decisions.keep(ctx, tx, Decision("denied", reviewer, note, tx.now))
     return await ctx.ledger.commit(tx)
 
 
@@ -78,6 +85,7 @@ async def expire_if_due(ctx: Context, record: Record) -> bool:
         return False
     tx = ctx.ledger.begin(record)
     tx.move(State.EXPIRED, Redacted("The hold expired."))
+    await decisions.keep(ctx, tx, Decision("expired", "", "", tx.now))
     with contextlib.suppress(Conflict):
         await ctx.ledger.commit(tx)
     return True

@@ -6,6 +6,7 @@ once do no harm: each waits for an undo that the other has begun.
 
 import asyncio
 import contextlib
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,7 +15,7 @@ from checkvalve.core.errors import NotFound, StoreError, WrongState
 from checkvalve.core.lifecycle import OWNED, State
 from checkvalve.core.values import shown
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards.freezes import RollbackJob, freeze_and_roll_back
+from checkvalve.engine.guards.freezes import RollbackJob, freeze_and_roll_back, rolled_back
 from checkvalve.engine.guards.undo import Note
 from checkvalve.engine.holds.lifecycle import deny
 from checkvalve.engine.retries import read_back
@@ -30,7 +31,7 @@ from checkvalve.engine.state.ledger import LEASE
 from checkvalve.engine.state.records import Record
 from checkvalve.engine.state.runs import events_of, family
 from checkvalve.eventlog import events
-from checkvalve.eventlog.events import CallEvent, NotUndone
+from checkvalve.eventlog.events import CallEvent, LoggedFacts, NotUndone
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.routes import READ_METHODS
 from checkvalve.store.base import Conflict, Delete, Entry, Expect, Index
@@ -51,6 +52,7 @@ class CallReport(Struct):
     status: str
     reason: str
     requests: list[str]
+    args: Any
 
 
 class Report(Struct):
@@ -144,9 +146,10 @@ class Rollback:
         done.left = [
             NotUndone(call.id, call.status, call.reason) for call in calls if _is_left(call)
         ][:1000]
+        frozen = rolled_back(self._ctx, asked, sum(map(_is_left, calls)))
         ended = Delete(key), Index(keys.ROLLBACKS, run, None), events.of_operator(done)
         with contextlib.suppress(Conflict):  # another process has ended it, or it was asked anew
-            await self._store.commit([Expect(key, job.version), *ended])
+            await self._store.commit([Expect(key, job.version), *ended, frozen])
         return _report(run, cancelled, calls)
 
     async def _sent(self, run: str, to: str) -> list[CallEvent]:
@@ -166,7 +169,8 @@ class Rollback:
                 if (
                     (kind == State.SENDING and event.attempt == 1) or states.get(call) == _PASSED
                 ) and call not in sends:
-                    sends[call], event.facts, event.kind = event, None, states.get(call, "")
+                    sends[call], event.kind = event, states.get(call, "")
+                    event.facts = LoggedFacts(args=event.args)
                 if call == to:
                     stop_at = sends.get(call, event).at
         if not is_known:
@@ -241,7 +245,14 @@ class Rollback:
             requests.append(" ".join([read.method, redactor.url(read.path), *data]))
         requests += [f"{m.workflow} {redactor.key_of(m)} back to {m.state}" for m in note.machines]
         what = sent.action, sent.operation, sent.method, sent.url, sent.run
-        return CallReport(sent.call, *what, ending.status, redactor.text(ending.reason), requests)
+        return CallReport(
+            sent.call,
+            *what,
+            ending.status,
+            redactor.text(ending.reason),
+            requests,
+            redactor.fields(sent.args),
+        )
 
 
 def _is_left(call: CallReport) -> bool:

@@ -14,7 +14,7 @@ from checkvalve.core.errors import StoreError
 from checkvalve.core.http import Headers, Request
 from checkvalve.core.ids import new_token
 from checkvalve.core.lifecycle import OWNED, State
-from checkvalve.core.values import rough_duration
+from checkvalve.core.values import exact_duration
 from checkvalve.core.verdicts import Facts, Refusal, Verdict
 from checkvalve.engine import pipeline
 from checkvalve.engine.context import Context
@@ -72,7 +72,7 @@ async def prepare(ctx: Context, record: Record) -> tuple[UndoResult, Note]:
     is_late = ctx.store.now() - record.sent_at > record.undo_within
     if is_late and not (note and begun and begun.state is State.APPLIED):
         return UndoResult(
-            "too late", f"It could be undone for {rough_duration(record.undo_within)}."
+            "too late", f"It could be undone for {exact_duration(record.undo_within)}."
         ), Note()
     if note is None:
         return UndoResult(

@@ -19,9 +19,11 @@ from checkvalve.engine.upstream.exchanges import Breakers
 _NAME_ONE_THING = ("PUT", "PATCH", "DELETE")  # with their path; a POST's need not
 
 
-async def commit(ctx: Context, plan: Judged, claim: Claim) -> Committed:
+async def commit(
+    ctx: Context, plan: Judged, claim: Claim, waived: Transaction | None = None
+) -> Committed:
     """Raises Conflict if another call was quicker, or the run has been frozen meanwhile."""
-    tx, call = claim.begin(), plan.call
+    tx, call = waived or claim.begin(), plan.call
     if not claim.is_tracked:  # it needs the store only for a limit, so it passes in an outage
         await _add_guards(ctx, plan, tx)
         if tx.record.charges:

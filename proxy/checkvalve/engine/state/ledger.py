@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from checkvalve.core.lifecycle import LOCKING, OPEN, OWNED, State
-from checkvalve.engine.state import keys
+from checkvalve.engine.state import items, keys
 from checkvalve.engine.state.records import Record
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.store.base import Conflict, Delete, Expect, Index, Op, Put, Raise, Store
@@ -84,6 +84,7 @@ class Ledger:
                 Put(keys.call(new.id), new.encode(), None if new.state in OPEN else new.keep, True),
                 *_locks_and_queues(old, new, self._store.retention),
                 *_consequences(old, new, now),
+                *items.consequences(old, new, now, self._store.retention),
             ]
         )
         if new.state in OWNED:

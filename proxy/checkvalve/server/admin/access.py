@@ -12,8 +12,8 @@ from checkvalve.server.admin.sessions import Sessions
 # The console's files hold no data, and a ticket is its own proof.
 OPEN = {"/healthz", "/readyz", "/", "/console", "/console/", "/console/{file}", "/v1/console/login"}
 # By the part of the path after /v1/.
-FOR_REVIEWERS = {"queue", "console", "openapi.json"}
-FOR_SESSIONS = {"queue", "console", "runs", "trace", "limits", "workflows", "diagrams"}
+FOR_REVIEWERS = {"queue", "waivers", "trace", "console", "openapi.json"}
+FOR_SESSIONS = {"queue", "waivers", "console", "runs", "trace", "limits", "workflows", "diagrams"}
 
 
 class UnknownToken(CheckvalveError):
@@ -67,7 +67,7 @@ class Access:
         who = request[_ASKER] = await self._identify(request)
         area = route.removeprefix("/v1/").partition("/")[0]
         if who.reviewer and area not in FOR_REVIEWERS:
-            raise NotAllowed("a reviewer's token opens only the queue")
+            raise NotAllowed("a reviewer's token opens only the queue, its history and waivers")
         if who.session and area not in FOR_SESSIONS:
             raise NotAllowed("a console session opens only what the console shows")
 

@@ -14,16 +14,17 @@ import yaml
 from aiohttp import web
 
 from checkvalve.core.errors import NotFound, StoreError, UsageError, WrongState
-from checkvalve.core.lifecycle import State
 from checkvalve.engine.admin import runs
 from checkvalve.engine.admin.review import Review
 from checkvalve.engine.admin.tokens import NoSuchToken, Tokens
 from checkvalve.engine.build import Engine
 from checkvalve.engine.recovery import Recovery
-from checkvalve.server.admin.access import Access, NotAllowed, UnknownToken, asker
+from checkvalve.server.admin.access import Access, NotAllowed, UnknownToken
 from checkvalve.server.admin.console.routes import ConsoleRoutes, add_browser_headers
+from checkvalve.server.admin.fields import as_json, body_fields, check_query, unix_time
 from checkvalve.server.admin.log import LogRoutes
-from checkvalve.server.admin.operations import OperationRoutes, as_json, text_fields
+from checkvalve.server.admin.operations import OperationRoutes
+from checkvalve.server.admin.queue import QueueRoutes
 from checkvalve.server.admin.sessions import Sessions
 from checkvalve.server.admin.tokens import TokenRoutes
 
@@ -76,9 +77,7 @@ class Admin:
                 web.post("/v1/server/attach", self._attach),
                 web.post("/v1/server/release", self._release),
                 web.post("/v1/server/stop", self._stop_server),
-                web.get("/v1/queue", self._list),
-                web.get("/v1/queue/{id}", self._show),
-                web.post("/v1/queue/{id}/{verb:approve|deny|resolve}", self._decide),
+                *QueueRoutes(self._context).routes(),
                 web.get("/v1/runs/{run}/summary", self._summary),
                 *self._operations.routes(),
                 *self._log.routes(),
@@ -92,6 +91,8 @@ class Admin:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             await self._access.check(request)
+            if request.method == "POST":
+                check_query(request)
             with self._context.one_policy():
                 return await handler(request)
         except tuple(_ERRORS) as problem:
@@ -147,34 +148,12 @@ class Admin:
         return web.json_response({"stopping": await self.stop_if_unused()})
 
     async def _stop_server(self, request: web.Request) -> web.Response:
+        await body_fields(request)
         self._stop.set()
         return web.json_response({"stopping": True})
 
-    async def _list(self, request: web.Request) -> web.Response:
-        return as_json(await self._review.items())
-
-    async def _show(self, request: web.Request) -> web.Response:
-        return as_json(await self._review.show(request.match_info["id"]))
-
-    async def _decide(self, request: web.Request) -> web.Response:
-        body, sender = await text_fields(request), asker(request)
-        call_id, verb = request.match_info["id"], request.match_info["verb"]
-        who = sender.name(body.get("reviewer")), body.get("note", "")
-        if verb == "approve":
-            proven, shown = bool(sender.reviewer), body.get("revision", "")
-            item = await self._review.approve(call_id, *who, proven=proven, shown=shown)
-            return as_json(item)
-        if verb == "deny":
-            return as_json(await self._review.deny(call_id, *who))
-        if body.get("outcome") not in (State.APPLIED, State.FAILED):
-            raise UsageError("outcome must be applied or failed")
-        return as_json(await self._review.resolve(call_id, State(body["outcome"]), *who))
-
     async def _summary(self, request: web.Request) -> web.Response:
-        try:
-            since = float(request.query.get("since", 0))
-        except ValueError:
-            raise UsageError("since must be a Unix time") from None
+        since = unix_time(request, "since") or 0
         return as_json(await runs.summary(self._context, request.match_info["run"], since))
 
 

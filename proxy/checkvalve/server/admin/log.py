@@ -3,24 +3,26 @@
 import contextlib
 import json
 import logging
-import math
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from aiohttp import web
 
-from checkvalve.core.errors import CheckvalveError, UsageError
+from checkvalve.core.errors import CheckvalveError
+from checkvalve.engine.admin.history import past_items
 from checkvalve.engine.build import Engine
 from checkvalve.history import reading
 from checkvalve.history.trace.finding import trace
 from checkvalve.history.verify import Verification
-from checkvalve.server.admin.operations import as_json
+from checkvalve.server.admin.access import NotAllowed, asker
+from checkvalve.server.admin.fields import as_json, check_query, unix_time
 
 log = logging.getLogger(__name__)
 
 
 class LogRoutes:
     def __init__(self, engine: Engine) -> None:
+        self._ctx = engine.context
         self._store = engine.context.store
         self._vault = engine.context.vault
 
@@ -33,7 +35,8 @@ class LogRoutes:
         ]
 
     async def _export(self, request: web.Request) -> web.StreamResponse:
-        since, until = _time(request, "since"), _time(request, "until")
+        check_query(request, "run", "since", "until")
+        since, until = unix_time(request, "since"), unix_time(request, "until")
         pages = reading.pages(self._store, request.query.get("run"), since, until)
         return await _json_lines(request, pages)
 
@@ -47,16 +50,11 @@ class LogRoutes:
     async def _trace(self, request: web.Request) -> web.Response:
         """The calls; with `?full=1`, an object that has operators' events beside them."""
         found = await trace(self._store, request.match_info["run_or_id"])
+        if asker(request).reviewer and not (
+            found.call and (await past_items(self._ctx, [found.call]))[0]
+        ):
+            raise NotAllowed("a reviewer's token opens only the trace of an item of the queue")
         return as_json(found if "full" in request.query else found.calls)
-
-
-def _time(request: web.Request, name: str) -> float | None:
-    if name not in request.query:
-        return None
-    with contextlib.suppress(ValueError):
-        if math.isfinite(at := float(request.query[name])):
-            return at
-    raise UsageError(f"{name} must be a Unix time")
 
 
 async def _json_lines(

@@ -2,7 +2,9 @@ openapi: 3.1.0
 info:
   title: Checkvalve admin API
   version: "1"
-  description: Times are Unix seconds. Secrets and a policy's `redact` fields are masked.
+  description: >-
+    Times are Unix seconds. Secrets and a policy's `redact` fields are masked.
+    A body with a field that is not described here gets 400, and so does a POST with a query.
 servers: [{url: "http://127.0.0.1:8082"}]
 security: [{admin: []}]
 
@@ -97,12 +99,83 @@ paths:
       tags: [queue]
       summary: The open items, oldest first
       security: [{admin: []}, {reviewer: []}, {session: []}]
+      parameters:
+        - $ref: "#/components/parameters/search"
+        - $ref: "#/components/parameters/filters"
       responses:
         "200":
           description: OK
           content:
             application/json:
               schema: {type: array, items: {$ref: "#/components/schemas/Item"}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/queue/page:
+    get:
+      operationId: pageQueue
+      tags: [queue]
+      summary: A page of the open items, oldest first, with their count
+      security: [{admin: []}, {reviewer: []}, {session: []}]
+      parameters:
+        - $ref: "#/components/parameters/search"
+        - $ref: "#/components/parameters/filters"
+        - $ref: "#/components/parameters/offset"
+        - $ref: "#/components/parameters/limit"
+        - {name: around, in: query, schema: {type: string}, description: Give the page that has this item}
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Page"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/queue/history:
+    get:
+      operationId: listHistory
+      tags: [queue]
+      summary: What was decided, the latest first
+      security: [{admin: []}, {reviewer: []}, {session: []}]
+      parameters:
+        - $ref: "#/components/parameters/search"
+        - $ref: "#/components/parameters/filters"
+        - $ref: "#/components/parameters/since"
+        - $ref: "#/components/parameters/limit"
+        - {name: after, in: query, schema: {type: string}, description: The `next` of the page before}
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/HistoryPage"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/queue/history/{id}:
+    get:
+      operationId: showPastItem
+      tags: [queue]
+      summary: An item's decisions, and what came of them
+      security: [{admin: []}, {reviewer: []}, {session: []}]
+      parameters:
+        - $ref: "#/components/parameters/id"
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Item"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/queue/deny:
+    post:
+      operationId: denySeveral
+      tags: [queue]
+      summary: Deny several held calls with one note
+      security: [{admin: []}, {reviewer: []}, {session: []}]
+      requestBody:
+        content: {application/json: {schema: {$ref: "#/components/schemas/DenialOrder"}}}
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Denials"}
         default: {$ref: "#/components/responses/Error"}
   /v1/queue/{id}:
     get:
@@ -160,6 +233,69 @@ paths:
       responses:
         "200": {$ref: "#/components/responses/Item"}
         default: {$ref: "#/components/responses/Error"}
+  /v1/waivers:
+    get:
+      operationId: listWaivers
+      tags: [waivers]
+      summary: Those that are in force or wait for an approval
+      security: [{admin: []}, {reviewer: []}, {session: []}]
+      parameters:
+        - {name: all, in: query, schema: {type: string}, description: Also those that have ended}
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Waiver"}}
+        default: {$ref: "#/components/responses/Error"}
+    post:
+      operationId: createWaiver
+      tags: [waivers]
+      summary: Approve the holds within a scope in advance
+      security: [{admin: []}, {reviewer: []}, {session: []}]
+      requestBody:
+        content: {application/json: {schema: {$ref: "#/components/schemas/WaiverOrder"}}}
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Waiver"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/waivers/{id}/approve:
+    post:
+      operationId: approveWaiver
+      tags: [waivers]
+      summary: Add the authority of the reviewer whose token this is
+      security: [{admin: []}, {reviewer: []}, {session: []}]
+      parameters:
+        - $ref: "#/components/parameters/id"
+      requestBody:
+        content: {application/json: {schema: {$ref: "#/components/schemas/Signer"}}}
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Waiver"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/waivers/{id}/revoke:
+    post:
+      operationId: revokeWaiver
+      tags: [waivers]
+      summary: End a waiver
+      security: [{admin: []}, {reviewer: []}, {session: []}]
+      parameters:
+        - $ref: "#/components/parameters/id"
+      requestBody:
+        content: {application/json: {schema: {$ref: "#/components/schemas/Signer"}}}
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Waiver"}
+        default: {$ref: "#/components/responses/Error"}
   /v1/runs:
     get:
       operationId: listRuns
@@ -168,12 +304,29 @@ paths:
       security: [{admin: []}, {session: []}]
       parameters:
         - {name: limit, in: query, schema: {type: integer, default: 50, maximum: 999999}}
+        - $ref: "#/components/parameters/offset"
+        - {name: search, in: query, schema: {type: string}, description: "A part of its id, agent or a label"}
       responses:
         "200":
           description: OK
           content:
             application/json:
               schema: {type: array, items: {$ref: "#/components/schemas/Run"}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/runs/{run}:
+    get:
+      operationId: showRun
+      tags: [runs]
+      summary: One run, with the freezes below it; 404 if there is none
+      security: [{admin: []}, {session: []}]
+      parameters:
+        - $ref: "#/components/parameters/run"
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Run"}
         default: {$ref: "#/components/responses/Error"}
   /v1/runs/{run}/summary:
     get:
@@ -230,7 +383,7 @@ paths:
       parameters:
         - $ref: "#/components/parameters/run"
       requestBody:
-        content: {application/json: {schema: {$ref: "#/components/schemas/Operator"}}}
+        content: {application/json: {schema: {$ref: "#/components/schemas/Resumption"}}}
       responses:
         "200":
           description: OK
@@ -274,8 +427,12 @@ paths:
     get:
       operationId: listLimits
       tags: [policy]
-      summary: Each limit, with the counters that recent calls touched
+      summary: Each limit, with a page of its counters, the fullest first
       security: [{admin: []}, {session: []}]
+      parameters:
+        - {name: search, in: query, schema: {type: string}, description: A part of the counter's key}
+        - {name: limit, in: query, schema: {type: integer, default: 100, minimum: 1}}
+        - $ref: "#/components/parameters/offset"
       responses:
         "200":
           description: OK
@@ -389,7 +546,8 @@ paths:
       operationId: trace
       tags: [log]
       summary: A run's calls, or one call with those that explain it; oldest first
-      security: [{admin: []}, {session: []}]
+      description: A reviewer's token opens only the trace of an item.
+      security: [{admin: []}, {reviewer: []}, {session: []}]
       parameters:
         - {name: run_or_id, in: path, required: true, schema: {type: string}}
         - {name: full, in: query, schema: {type: string}, description: Also give the events around them}
@@ -510,6 +668,32 @@ components:
     id: {name: id, in: path, required: true, schema: {type: string}}
     run: {name: run, in: path, required: true, schema: {type: string}}
     name: {name: name, in: path, required: true, schema: {type: string}}
+    offset: {name: offset, in: query, schema: {type: integer, default: 0, minimum: 0}}
+    limit: {name: limit, in: query, schema: {type: integer, default: 50, minimum: 1}}
+    search:
+      name: search
+      in: query
+      schema: {type: string}
+      description: Whole words in any case, and filters as `FIELD:VALUE`. All must match.
+    filters:
+      name: filters
+      in: query
+      style: form
+      explode: true
+      description: Each is a parameter of its own, may be repeated, and must match exactly.
+      schema:
+        type: object
+        properties:
+          kind: {enum: [hold, unknown, deadline]}
+          state: {type: string, description: Its state or verdict}
+          agent: {type: string}
+          run: {type: string, description: With its children}
+          api: {type: string}
+          action: {type: string, description: With or without its API}
+          label: {type: string, examples: [team=billing]}
+          arg: {type: string, examples: [metadata.order=7]}
+          reviewer: {type: string, description: In the history}
+          decision: {enum: [approved, denied, expired, resolved, waived], description: In the history}
     since: {name: since, in: query, schema: {type: number}, description: Unix time}
 
   responses:
@@ -570,8 +754,32 @@ components:
       properties: {to: {type: string, description: Keep this call and all before it}}
     Move:
       allOf: [{$ref: "#/components/schemas/Operator"}]
-      required: [key, state]
-      properties: {key: {type: string}, state: {type: string}}
+      required: [state]
+      oneOf: [{required: [key]}, {required: [item]}]
+      properties:
+        key: {type: string}
+        item: {type: string, description: A deadline's id in the queue}
+        state: {type: string}
+    Resumption:
+      allOf: [{$ref: "#/components/schemas/Operator"}]
+      properties: {children: {type: boolean, description: Also lift the freezes of the runs below it}}
+    DenialOrder:
+      allOf: [{$ref: "#/components/schemas/Decision"}]
+      required: [ids]
+      properties: {ids: {type: array, items: {type: string}, maxItems: 200}}
+    Signer:
+      type: object
+      properties: {reviewer: {type: string, description: For the record; a reviewer's token overrides it}}
+    WaiverOrder:
+      allOf: [{$ref: "#/components/schemas/Decision"}]
+      required: [action, for, note]
+      properties:
+        action: {type: string, examples: [stripe.refund]}
+        agent: {type: [string, "null"]}
+        run: {type: [string, "null"], description: With its children}
+        when: {type: [string, "null"], description: A condition as in a rule}
+        for: {type: string, examples: [2h]}
+        uses: {type: [integer, "null"], minimum: 1}
     Holder:
       type: object
       oneOf: [{required: [agent]}, {required: [reviewer]}]
@@ -605,8 +813,8 @@ components:
         stopping: {type: boolean}
     Item:
       type: object
-      description: A deadline has only the required fields.
-      required: [id, kind, state, action, agent, run, reason, args, created_at]
+      description: A deadline has only the required fields, and `states`.
+      required: [id, kind, state, action, agent, run, reason, args, created_at, labels]
       properties:
         id: {type: string}
         kind: {enum: [hold, unknown, deadline]}
@@ -620,6 +828,24 @@ components:
         run: {type: [string, "null"]}
         reason: {type: string}
         args: {type: object}
+        exact_args: {type: [object, "null"], description: "If a float has rounded one of `args`: with such numbers as text"}
+        labels: {$ref: "#/components/schemas/Labels"}
+        subject: {type: string, description: Its path and the arguments that seem to name things}
+        amount: {type: string, description: The arguments that seem to be amounts}
+        states: {$ref: "#/components/schemas/Names"}
+        why: {type: string, description: Why it came into the queue; not in lists of open items}
+        upstream_error: {type: [string, "null"], description: The start of an error reply}
+        decisions:
+          type: array
+          description: The oldest first; not in lists of open items
+          items:
+            required: [kind, by, note, at]
+            properties:
+              kind: {enum: [approved, denied, expired, resolved, waived]}
+              by: {type: string}
+              note: {type: string}
+              at: {type: number}
+              waiver: {type: string}
         release: {enum: [send, retry]}
         created_at: {type: number}
         expires_at: {type: [number, "null"]}
@@ -635,6 +861,45 @@ components:
         needs: {type: [string, "null"], description: Whose approvals are missing}
         reviewer: {type: [string, "null"]}
         note: {type: [string, "null"]}
+    Page:
+      type: object
+      required: [items, offset, total, open]
+      properties:
+        items: {type: array, items: {$ref: "#/components/schemas/Item"}}
+        offset: {type: integer}
+        total: {type: integer, description: That match}
+        open: {type: integer, description: In the whole queue}
+    HistoryPage:
+      type: object
+      required: [items, next]
+      properties:
+        items: {type: array, items: {$ref: "#/components/schemas/Item"}}
+        next: {type: [string, "null"], description: "Null at the end. A short page may have one"}
+    Denials:
+      type: object
+      required: [denied, refused]
+      properties:
+        denied: {type: array, items: {$ref: "#/components/schemas/Item"}}
+        refused: {type: array, items: {required: [id, error], additionalProperties: {type: string}}}
+    Waiver:
+      type: object
+      required: [id, action, author, approvers, note, created_at, expires_at, uses, used, state, needs]
+      properties:
+        id: {type: string}
+        action: {type: string}
+        agent: {type: [string, "null"]}
+        run: {type: [string, "null"]}
+        when: {type: [string, "null"]}
+        author: {type: string}
+        approvers: {$ref: "#/components/schemas/Names"}
+        note: {type: string}
+        created_at: {type: number}
+        expires_at: {type: number}
+        revoked_by: {type: [string, "null"]}
+        uses: {type: [integer, "null"]}
+        used: {type: integer}
+        state: {enum: [active, pending, expired, used up, revoked]}
+        needs: {type: array, items: {type: string}, description: Whose approvals some holds still need}
     Sheet:
       allOf: [{$ref: "#/components/schemas/Item"}]
       properties:
@@ -644,6 +909,10 @@ components:
           items: {$ref: "#/components/schemas/Names"}
           description: Without those that every client sends
         body: {}
+        frozen: {$ref: "#/components/schemas/Freeze"}
+        cannot_approve: {type: string, description: Why whoever asks may not approve it now}
+        rounded: {type: array, items: {type: string}, description: Arguments that the rules saw rounded}
+        plan_error: {type: string, description: The policy has changed and would refuse it}
         irreversible: {type: [string, "null"]}
         state_error: {type: string, description: Why the state could not be read}
         recent: {type: array, items: {type: object}, description: The run's calls before this one}
@@ -693,6 +962,8 @@ components:
         model: {type: [string, "null"]}
         labels: {$ref: "#/components/schemas/Labels"}
         frozen: {$ref: "#/components/schemas/Freeze"}
+        own_freeze: {$ref: "#/components/schemas/Freeze"}
+        frozen_below: {type: array, items: {$ref: "#/components/schemas/Freeze"}}
     Summary:
       type: object
       required: [read, sent, replayed, refused, shadowed, waiting]
@@ -735,6 +1006,7 @@ components:
               status: {enum: [undo, undone, irreversible, unknown, changed, too late, failed]}
               reason: {type: string}
               requests: {$ref: "#/components/schemas/Names"}
+              args: {type: object}
     Limit:
       type: object
       required: [limit, max, window, then, sum, per, counters]
@@ -745,6 +1017,8 @@ components:
         then: {type: string}
         sum: {type: [string, "null"]}
         per: {$ref: "#/components/schemas/Names"}
+        total: {type: integer, description: Of the counters on all pages}
+        complete: {type: boolean, description: False while the log is still being read for counters}
         counters:
           type: array
           items: {required: [per, used], properties: {per: {type: string}, used: {type: number}}}
@@ -822,5 +1096,6 @@ components:
       properties:
         name: {type: string}
         role: {enum: [admin, reviewer]}
+        stamp: {type: string, description: Changes with the policy and with any freeze}
         now: {type: number}
         frozen: {$ref: "#/components/schemas/Freeze"}

@@ -1,32 +1,22 @@
 """The admin routes for runs and workflows."""
 
-from typing import Any
-
 from aiohttp import web
 
-from checkvalve.core import codec
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import Unreadable, UsageError
+from checkvalve.core.verdicts import Machine
 from checkvalve.engine.admin import runs, workflows
 from checkvalve.engine.build import Engine
-
-_LONGEST_TEXT = 2000
-
-
-def as_json(view: object) -> web.Response:
-    return web.json_response(codec.plain(view))
-
-
-async def text_fields(request: web.Request) -> dict[str, str]:
-    try:
-        body: Any = await request.json() if request.body_exists else {}
-    except ValueError:
-        body = None
-    if not isinstance(body, dict) or not all(isinstance(value, str) for value in body.values()):
-        raise UsageError("the body must be a JSON object whose values are text")
-    if any(len(value) > _LONGEST_TEXT for value in body.values()):
-        raise UsageError(f"a value has at most {_LONGEST_TEXT} characters")
-    return body
+from checkvalve.policy.redactor import Redactor
+from checkvalve.server.admin.fields import (
+    all_text,
+    any_fields,
+    as_json,
+    body_fields,
+    check_query,
+    text_fields,
+    whole_number,
+)
 
 
 def _one_run(request: web.Request) -> str:
@@ -45,6 +35,7 @@ class OperationRoutes:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/v1/runs", self._list_runs),
+            web.get("/v1/runs/{run}", self._show_run),
             web.post("/v1/runs/{run}/labels", self._label),
             web.post("/v1/runs/{run}/{verb:freeze|resume}", self._switch),
             web.get("/v1/runs/{run}/rollback", self._plan),
@@ -55,29 +46,36 @@ class OperationRoutes:
         ]
 
     async def _list_runs(self, request: web.Request) -> web.Response:
-        limit = request.query.get("limit", "50")
-        if not (limit.isdecimal() and len(limit) < 7):
-            raise UsageError("limit must be a whole number below a million")
-        return as_json(await runs.recent(self._ctx, int(limit)))
+        check_query(request, "limit", "offset", "search")
+        part = whole_number(request, "limit", 50), whole_number(request, "offset", 0)
+        return as_json(await runs.recent(self._ctx, *part, request.query.get("search", "")))
+
+    async def _show_run(self, request: web.Request) -> web.Response:
+        return as_json(await runs.show(self._ctx, _one_run(request)))
 
     async def _label(self, request: web.Request) -> web.Response:
-        await runs.label(self._ctx, request.match_info["run"], await text_fields(request))
+        await runs.label(self._ctx, request.match_info["run"], all_text(await any_fields(request)))
         return as_json({})
 
     async def _switch(self, request: web.Request) -> web.Response:
-        body = await text_fields(request)
+        is_freeze = request.match_info["verb"] == "freeze"
+        given = await body_fields(request, "by", "note", *(() if is_freeze else ["children"]))
+        children, body = given.pop("children", False), all_text(given)
+        if not isinstance(children, bool):
+            raise UsageError("children must be true or false")
         run, who, why = request.match_info["run"], body.get("by") or "admin", body.get("note", "")
-        if request.match_info["verb"] == "freeze":
+        if is_freeze:
             return as_json({"frozen": run, "known": await runs.freeze(self._ctx, run, who, why)})
-        lifted, still = await runs.resume(self._ctx, run, who, why)
+        lifted, still = await runs.resume(self._ctx, run, who, why, children=children)
         return as_json({"resumed": lifted, "still_frozen": still})
 
     async def _plan(self, request: web.Request) -> web.Response:
+        check_query(request, "to")
         to = request.query.get("to", "")
         return as_json(await self._rollback.plan(_one_run(request), to))
 
     async def _roll_back(self, request: web.Request) -> web.Response:
-        body = await text_fields(request)
+        body = await text_fields(request, "to", "by", "note")
         asked = body.get("to", ""), body.get("by") or "admin", body.get("note", "")
         return as_json(await self._rollback.start(_one_run(request), *asked))
 
@@ -91,11 +89,14 @@ class OperationRoutes:
         return as_json(await workflows.show(self._ctx, name, key))
 
     async def _set(self, request: web.Request) -> web.Response:
-        body = await text_fields(request)
-        if not body.keys() >= {"key", "state"}:
-            raise UsageError("the body needs key and state")
+        body = await text_fields(request, "key", "item", "state", "by", "note")
+        if "state" not in body or ("key" in body) == ("item" in body):
+            raise UsageError("the body needs key and state, or a deadline's item and state")
         who, why = body.get("by") or "admin", body.get("note", "")
-        name = request.match_info["name"]
-        return as_json(
-            await workflows.set_state(self._ctx, name, body["key"], body["state"], who, why)
-        )
+        name, key = request.match_info["name"], body.get("key")
+        if key is None:
+            key = await workflows.overdue_key(self._ctx, name, body["item"])
+        sheet = await workflows.set_state(self._ctx, name, key, body["state"], who, why)
+        if "item" in body:  # this asker has not shown that they know the key
+            sheet.key = Redactor(self._ctx.policy).key_of(Machine(name, key, sheet.state))
+        return as_json(sheet)

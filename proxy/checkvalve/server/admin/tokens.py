@@ -7,7 +7,7 @@ from aiohttp import web
 from checkvalve.core.codec import plain
 from checkvalve.core.errors import UsageError
 from checkvalve.engine.admin.tokens import Kind, Tokens
-from checkvalve.server.admin.operations import as_json
+from checkvalve.server.admin.fields import as_json, body_fields
 
 _LONGEST_LIFE = 100 * 365 * 86400
 
@@ -28,7 +28,7 @@ class TokenRoutes:
         return as_json(await self._tokens.live())
 
     async def _create(self, request: web.Request) -> web.Response:
-        body = await _object(request)
+        body = await body_fields(request, "agent", "reviewer", "expires_in")
         lifetime = body.pop("expires_in", None)
         kind: Kind = "agent" if "agent" in body else "reviewer"
         if list(body) != [kind] or not isinstance(body[kind], str):
@@ -41,22 +41,13 @@ class TokenRoutes:
         )
 
     async def _renew(self, request: web.Request) -> web.Response:
-        lifetime = _seconds((await _object(request)).get("expires_in"))
+        lifetime = _seconds((await body_fields(request, "expires_in")).get("expires_in"))
         grant = await self._tokens.renew(request.match_info["id"], lifetime)
         return as_json(grant)
 
     async def _revoke(self, request: web.Request) -> web.Response:
+        await body_fields(request)
         return as_json(await self._tokens.revoke(request.match_info["id"]))
-
-
-async def _object(request: web.Request) -> dict[str, Any]:
-    try:
-        body = await request.json()
-    except ValueError:
-        body = None
-    if not isinstance(body, dict):
-        raise UsageError("the body must be a JSON object")
-    return body
 
 
 def _seconds(value: Any) -> float:

@@ -10,7 +10,7 @@ import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
@@ -19,14 +19,17 @@ from checkvalve.core.errors import StoreError
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import compact
 from checkvalve.engine.admin import workflows
-from checkvalve.engine.admin.sheet import item_of
+from checkvalve.engine.admin.history import past_items
+from checkvalve.engine.admin.items import items_of, labels_of
 from checkvalve.engine.admin.views import Item
 from checkvalve.engine.build import Engine
 from checkvalve.engine.ports import Broken, NotSent, Upstream
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.records import Record
 from checkvalve.policy.model import DAY
-from checkvalve.server.notify.webhook import Notice, NoticeItem, Webhook
+from checkvalve.server.notify import endings
+from checkvalve.server.notify.webhook import Notice, NoticeItem, Outcome, Webhook
+from checkvalve.settings import END_NOTICES, OPEN_NOTICES
 from checkvalve.store.base import FORMAT, Conflict, Expect, Put, version_of
 
 log = logging.getLogger(__name__)
@@ -48,7 +51,19 @@ class _Undelivered(Exception):
 
 
 class Notifier:
-    def __init__(self, engine: Engine, upstream: Upstream, url: str, key: bytes) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        upstream: Upstream,
+        url: str,
+        key: bytes,
+        types: Collection[str] = OPEN_NOTICES,
+        site: str = "",
+    ) -> None:
+        """`site` is the admin port's URL, as a reviewer's browser reaches it."""
+        self._types = {*OPEN_NOTICES, *END_NOTICES} if "all" in types else set(types)
+        self._site = site.rstrip("/").removesuffix("/console")
+        self._endings = endings.Endings(engine.context, engine.context.vault.name("notices", url))
         self.counts: Counter[str] = Counter(sent=0, failed=0)
         self._context = engine.context
         self._store = engine.context.store
@@ -87,30 +102,53 @@ class Notifier:
         for item in overdue:
             await self._offer(self._notice("item.overdue", item, item.created_at))
         for start in range(0, len(due), _BATCH):
-            for record in await self._context.ledger.get_many(due[start : start + _BATCH]):
-                if record:
-                    self._read_at[record.id] = self._store.now()
-                    for notice in self._notices(record):
-                        await self._offer(notice)
+            read = await self._context.ledger.get_many(due[start : start + _BATCH])
+            records = [record for record in read if record]
+            for record, call in zip(records, await items_of(self._context, records), strict=True):
+                self._read_at[record.id] = self._store.now()
+                for notice in self._notices(record, call):
+                    await self._offer(notice)
+        if not self._types.isdisjoint(END_NOTICES):
+            await self._tell_endings()
         return pause
 
-    def _notices(self, record: Record) -> Iterator[Notice]:
+    async def _tell_endings(self) -> None:
+        untold = await self._endings.untold()
+        for start in range(0, len(untold), _BATCH):
+            ids = untold[start : start + _BATCH]
+            ended = await past_items(self._context, ids)
+            labels = await labels_of(self._context, (item.run for item in ended if item))
+            for call_id, item in zip(ids, ended, strict=True):
+                if item:
+                    item.labels |= labels[item.run]
+                    notice = self._notice(endings.type_of(item), item)
+                    notice.item.outcome = msgspec.convert(item, Outcome, from_attributes=True)
+                    notice.item.reason = item.reason or item.why
+                    await self._offer(notice)
+                    if notice.type in self._types and notice.id not in self._sent[call_id]:
+                        continue
+                self._endings.told(call_id)
+
+    def _notices(self, record: Record, item: Item) -> Iterator[Notice]:
         if record.state is State.UNKNOWN and record.is_queued:
-            yield self._notice("item.unknown", item_of(self._context, record))
+            yield self._notice("item.unknown", item)
         elif record.state is State.HELD:
             # Held again for another reason, it needs a person again.
-            yield self._notice("item.new", item_of(self._context, record), sorted(record.findings))
+            yield self._notice("item.new", item, sorted(record.findings))
             warning = min(_LONGEST_WARNING, (record.expires_at - record.created_at) / 4)
             if 0 < record.expires_at - self._store.now() <= warning:
-                yield self._notice("item.expiring", item_of(self._context, record))
+                yield self._notice("item.expiring", item)
 
     def _notice(self, kind: str, item: Item, occasion: Any = None) -> Notice:
         name = self._context.vault.name("notice", self._url, kind, item.id, occasion)
-        return Notice(f"msg_{name}", kind, msgspec.convert(item, NoticeItem, from_attributes=True))
+        data = msgspec.convert(item, NoticeItem, from_attributes=True)
+        page = "history" if kind in END_NOTICES else "queue"
+        data.link = f"{self._site}/console/#/{page}/{item.id}" if self._site else None
+        return Notice(f"msg_{name}", kind, data)
 
     async def _offer(self, notice: Notice) -> None:
         sent = self._sent.setdefault(notice.item.id, set())
-        if notice.id in sent or self._context.background.draining:
+        if notice.type not in self._types or notice.id in sent or self._context.background.draining:
             return
         (entry,) = await self._store.read([_key(notice)])
         mark = json.loads(entry.value) if entry else {}
@@ -149,6 +187,8 @@ class Notifier:
     def _mark(self, notice: Notice, **fields: Any) -> Put:
         expires_at = notice.item.expires_at
         keep = max(0, expires_at - self._store.now()) + DAY if expires_at else _KEEP_MARK
+        if notice.item.outcome:
+            keep = endings.TRIED_FOR + DAY
         return Put(_key(notice), compact({"format": FORMAT, **fields}).encode(), keep)
 
     async def _deliver(self, notice: Notice) -> None:

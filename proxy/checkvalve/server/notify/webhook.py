@@ -29,7 +29,23 @@ _HEADLINES = {
     "item.expiring": "{id} is still held, and expires soon",
     "item.unknown": "the outcome of {id} is not known",
     "item.overdue": "{id} is past its deadline",
+    "item.applied": "{id} took effect",
+    "item.failed": "{id} had no effect",
+    "item.denied": "{id} was denied",
+    "item.stale": "{id} was approved, but was stale and not sent",
+    "item.expired": "{id} expired, and was not sent",
 }
+
+
+class Outcome(Struct):
+    """How an item ended."""
+
+    state: str
+    verdict: str | None
+    status: int | None
+    reviewer: str | None
+    note: str | None
+    upstream_error: str | None
 
 
 class NoticeItem(Struct, kw_only=True):
@@ -48,6 +64,10 @@ class NoticeItem(Struct, kw_only=True):
     args: dict[str, Any]
     created_at: float
     expires_at: float | None = None
+    exact_args: Any = None
+    labels: dict[str, str] = {}
+    outcome: Outcome | None = None
+    link: str | None = None  # to the item in the console
 
 
 class Notice(NamedTuple):
@@ -114,18 +134,26 @@ def _plain(notice: Notice) -> dict[str, Any]:
 
 
 def _for_slack(notice: Notice) -> dict[str, Any]:
-    item = notice.item
+    item, end = notice.item, notice.item.outcome
     what = item.action or item.operation or f"{item.method} {item.url}"
     lines = [
         f"Call: {what}" if item.kind != "deadline" else "",
         f"Agent: {item.agent}, in run {item.run}" if item.agent else "",
-        f"Reason: {item.reason}",
-        f"Arguments: {json.dumps(item.args, ensure_ascii=False)}" if item.args else "",
-        f"Next: checkvalve queue show {item.id}",
+        f"Reason: {item.reason}" if item.reason else "",
+        f"Arguments: {json.dumps(item.exact_args or item.args, ensure_ascii=False)}"
+        if item.args
+        else "",
+        f"Labels: {json.dumps(item.labels, ensure_ascii=False)}" if item.labels else "",
+        f"Decided by {end.reviewer}. {end.note or ''}" if end and end.reviewer else "",
+        f"Next: checkvalve {'trace' if end else 'queue show'} {item.id}",
     ]
+    blocks = [_section(line) for line in [_headline(notice), *lines] if line]
+    if item.link:
+        label = {"type": "plain_text", "text": "Open"}
+        blocks[0]["accessory"] = {"type": "button", "text": label, "url": item.link}
     return {
         "text": _headline(notice),
-        "blocks": [_section(line) for line in [_headline(notice), *lines] if line],
+        "blocks": blocks,
         "unfurl_links": False,
         "unfurl_media": False,
     }

@@ -26,8 +26,9 @@ def test_denials_typed_in_a_row_send_nothing(api, agent, proxy, page, visit):
     expect(page.get_by_role("button", name="Approve")).to_be_enabled()
     for _ in range(3):
         page.keyboard.type("dnot a valid refund\n", delay=40)
-    until(lambda: proxy.item(calls[0])["state"] == "denied")
-    assert {proxy.item(call)["note"] for call in calls} == {"not a valid refund", None}
+    until(lambda: len(proxy.queue()) == 1)
+    past = [proxy.admin.get(f"/v1/queue/history/{call}").json() for call in calls]
+    assert [item["note"] for item in past] == ["not a valid refund"] * 3 + [None]
     assert api.writes == []
 
 

@@ -30,6 +30,7 @@ def test_a_reviewer_decides_by_keyboard_as_items_come(api, agent, proxy, page, v
     assert ("Ask billing." in message(refund(agent, 101)), api.writes) == (True, [])
 
     expect(page.get_by_role("heading", name="update_customer")).to_be_visible()
+    expect(page.get_by_role("button", name="Approve")).to_be_enabled()
     page.keyboard.press("a")
     confirm()
     expect(page.get_by_role("status")).to_contain_text("sent and applied")
@@ -59,7 +60,7 @@ def test_a_pasted_token_signs_in_and_is_not_kept(api, agent, proxy, page, token_
         page.keyboard.press("Enter")
         expect(page.get_by_text(then)).to_be_visible()
     assert token not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
-    expect(page.locator("#tabs a")).to_have_text(["Queue1"])
+    expect(page.locator("#tabs a")).to_have_text(["Queue1", "History", "Waivers"])
     page.get_by_role("button", name="Approve").click()
     confirm()
     expect(page.get_by_role("status")).to_contain_text("It still needs 1 reviewer.")
@@ -156,7 +157,7 @@ def test_limits_workflows_and_the_kill_switch(agent, page, visit, confirm):
     page.keyboard.press("4")
     page.get_by_role("link", name="k1").click()
     expect(page.locator(".state.current")).to_have_text(re.compile("^escalated"))
-    assert (page.locator(".state").count(), page.locator(".way").count()) == (4, 7)
+    assert (page.locator(".state").count(), page.locator(".way").count()) == (5, 8)
 
     for action, wanted in (("Freeze everything", "frozen"), ("Resume everything", "allowed")):
         page.get_by_role("button", name=action).click()

@@ -6,13 +6,14 @@ from pathlib import Path
 from aiohttp import web
 
 from checkvalve.core.errors import NotFound
+from checkvalve.core.ids import digest
 from checkvalve.engine.admin import workflows
 from checkvalve.engine.admin.gauges import Gauges
 from checkvalve.engine.build import Engine
 from checkvalve.engine.guards.freezes import EVERYTHING
 from checkvalve.engine.state import keys
 from checkvalve.server.admin.access import NotAllowed, UnknownToken, asker, bearer
-from checkvalve.server.admin.operations import as_json, text_fields
+from checkvalve.server.admin.fields import as_json, check_query, text_fields, whole_number
 from checkvalve.server.admin.sessions import TICKET_LIFE, Sessions
 
 _STATIC = Path(__file__).with_name("static")
@@ -73,7 +74,7 @@ class ConsoleRoutes:
         )
 
     async def _ticket(self, request: web.Request) -> web.Response:
-        who, body = asker(request), await text_fields(request)
+        who, body = asker(request), await text_fields(request, "name")
         if who.session:
             raise NotAllowed("a console session cannot start another")
         ticket = await self._sessions.issue_ticket(who.token, who.name(body.get("name")))
@@ -97,12 +98,16 @@ class ConsoleRoutes:
                 "name": who.name(),
                 "role": "reviewer" if who.reviewer else "admin",
                 "now": store.now(),
+                # A sheet that is on show is out of date once this changes.
+                "stamp": digest(self._context.policy.hash, await store.members(keys.FROZEN)),
                 "frozen": freeze and json.loads(freeze.value),
             }
         )
 
     async def _limits(self, request: web.Request) -> web.Response:
-        return as_json(await self._gauges.limits())
+        check_query(request, "search", "offset", "limit")
+        part = whole_number(request, "offset", 0), whole_number(request, "limit", 100, 1)
+        return as_json(await self._gauges.limits(request.query.get("search", ""), *part))
 
     async def _diagrams(self, request: web.Request) -> web.Response:
         names = self._context.policy.workflows

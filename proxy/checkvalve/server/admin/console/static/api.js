@@ -3,6 +3,7 @@
 import { toast } from "./dom.js";
 
 const STORED_AS = "checkvalve-session";
+const LONGEST_READ = 30000; // a decision has no limit: it waits for the upstream
 
 export const me = {};
 export const isSignedIn = () => sessionStorage.getItem(STORED_AS) !== null;
@@ -19,6 +20,7 @@ async function call(method, path, { query, body, token } = {}) {
   const search = query ? `?${new URLSearchParams(query)}` : "";
   const response = await fetch(`../v1/${path.map(encodeURIComponent).join("/")}${search}`, {
     method,
+    signal: method === "GET" ? AbortSignal.timeout(LONGEST_READ) : null,
     body: body && JSON.stringify(body),
     headers: {
       Authorization: `Bearer ${token ?? sessionStorage.getItem(STORED_AS)}`,

@@ -5,7 +5,6 @@ const HIDDEN = /[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}]
 const UNITS = [["d", 86400], ["h", 3600], ["m", 60]];
 const drawn = new WeakMap();
 let clockOffset = 0;
-let toastTimer;
 
 export function printable(text) {
   return String(text).replace(HIDDEN, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
@@ -48,8 +47,10 @@ export function draw(container, data, make) {
   const name = (node) => node.getAttribute("href") ?? node.dataset.id ?? node.textContent;
   const focused = container.contains(document.activeElement) && name(document.activeElement);
   const opened = [...container.querySelectorAll("details[open] > summary")].map(name);
+  const { scrollTop } = container;
   container.replaceChildren(...nodes([make(data)]));
-  for (const node of container.querySelectorAll("a, button, summary")) {
+  container.scrollTop = scrollTop;
+  for (const node of container.querySelectorAll("a, button, summary, input")) {
     if (node.matches("summary") && opened.includes(name(node))) node.parentNode.open = true;
     if (name(node) === focused) node.focus({ preventScroll: true });
   }
@@ -61,8 +62,8 @@ export const amount = (value) => value.toLocaleString("en", { maximumFractionDig
 export const empty = (title, hint) => el("div.empty", el("h2", title), el("p", hint));
 
 const TONES = {
-  good: ["applied", "allowed", "approved", "undone"],
-  wait: ["hold", "held", "deadline", "undo", "stale", "sending"],
+  good: ["applied", "allowed", "approved", "undone", "active", "waived"],
+  wait: ["hold", "held", "deadline", "undo", "stale", "sending", "pending"],
   bad: ["unknown", "blocked", "denied", "frozen", "failed", "invalid", "mismatch", "unverified",
         "unavailable", "irreversible", "changed", "too late"],
 };
@@ -102,10 +103,16 @@ export const what = (call) => call.action || call.operation || `${call.method} $
 /** What its name leaves out: an action's alone does not say which thing its path names. */
 export function particulars(call) {
   const hasPath = call.action && call.url && !call.operation;
-  return [hasPath && pathOf(call.url), pairs(call.args)].filter(Boolean).join("  ");
+  return [hasPath && pathOf(call.url), pairs(call.exact_args ?? call.args)].filter(Boolean).join("  ");
 }
 
-export function duration(seconds) {
+/** For a span that a policy has set: 60h, and never 2d. */
+export function exactDuration(seconds) {
+  const [unit, size] = UNITS.find(([unit, size]) => seconds % size === 0 && (unit !== "d" || seconds > size)) ?? ["s", 1];
+  return `${seconds / size}${unit}`;
+}
+
+function duration(seconds) {
   const [unit, size] = UNITS.find(([, size]) => seconds >= 2 * size) ?? ["s", 1];
   return `${Math.max(0, Math.floor(seconds / size))}${unit}`;
 }
@@ -129,7 +136,8 @@ export function setClock(now) {
 
 export function toast(text, tone = "plain") {
   const place = document.getElementById("toast");
-  place.replaceChildren(el(`p.${tone}`, text));
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => place.replaceChildren(), tone === "bad" ? 30000 : 8000);
+  const line = el(`p.${tone}`, { onclick: () => line.remove() }, text);
+  // Bad news must outlast the next decision's, as it may come while that one is being typed.
+  place.replaceChildren(...[...place.querySelectorAll(".bad")].slice(-2), line);
+  setTimeout(() => line.remove(), tone === "bad" ? 30000 : 8000);
 }

@@ -1,10 +1,11 @@
 // Limits, as gauges.
 
 import { get } from "./api.js";
-import { amount, badge, draw, duration, el, empty } from "./dom.js";
+import { amount, badge, draw, el, empty, exactDuration } from "./dom.js";
+import { offset, pager, searchBox, searched } from "./listing.js";
 
 const NEARLY_FULL = 0.8;
-const LISTED = 20;
+const PAGE = 20;
 const THEN = { hold: ["held", "then hold"], block: ["blocked", "then block"], freeze: ["frozen", "then freeze"] };
 
 /** `adds` is what a held call would put on top. */
@@ -25,18 +26,25 @@ export function gauge(label, used, max, adds = 0) {
 }
 
 export function limitsPage(main) {
-  const cards = el("div.cards");
-  main.replaceChildren(cards);
-  return async () => draw(cards, await get(["limits"]), (limits) =>
-    limits.length ? limits.map(card) : empty("No limits", "The policies set none."));
+  const [find, cards, turner] = [searchBox("limits", "Search the counters", "Search the counters"), el("div.cards"), el("div")];
+  main.replaceChildren(el("div.stack", find, cards, turner));
+  return async () => {
+    find.follow();
+    const [search, from] = [searched(), offset()];
+    const limits = await get(["limits"], { search, offset: from, limit: PAGE });
+    const total = Math.max(0, ...limits.map((limit) => limit.total));
+    draw(cards, [limits, search, from], () => (limits.length ? limits.map((limit) => card(limit, search || from)) : empty("No limits", "The policies set none.")));
+    draw(turner, [from, total], () => pager("limits", { from, count: Math.max(0, Math.min(PAGE, total - from)), size: PAGE, total }));
+  };
 }
 
-function card({ limit, max, window, then, sum, per, counters }) {
+function card({ limit, max, window, then, sum, per, counters, total, complete }, isNarrowed) {
   return el("article.card",
     el("div.title", el("h2", limit), badge(...(THEN[then] ?? [then]))),
     el("p.muted", `At most ${amount(max)} `, sum ? ["of ", el("code", sum)] : "calls",
-      window && ` in ${duration(window)}`, per.length > 0 && [", per ", el("code", per.join(", "))]),
-    counters.slice(0, LISTED).map((counter) => gauge(counter.per || "In all", counter.used, max)),
-    counters.length > LISTED && el("p.hint", `and ${counters.length - LISTED} that are less full`),
-    counters.length === 0 && el("p.hint", "No recent call has used it."));
+      window && ` in ${exactDuration(window)}`, per.length > 0 && [", per ", el("code", per.join(", "))]),
+    !complete && el("p.note.wait", "The log is still being read, so counters may be missing."),
+    counters.map((counter) => gauge(counter.per || "In all", counter.used, max)),
+    total > counters.length && el("p.hint", `${counters.length} of ${amount(total)} counters, the fullest first`),
+    total === 0 && el("p.hint", isNarrowed ? "No counter matches." : "No call has used it."));
 }

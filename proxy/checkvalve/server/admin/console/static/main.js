@@ -2,18 +2,23 @@
 
 import * as api from "./api.js";
 import { button, draw, el, link, setClock, toast, when } from "./dom.js";
+import { historyPage } from "./history.js";
 import "./keys.js";
 import { limitsPage } from "./limits.js";
 import { queuePage } from "./queue.js";
 import { freeze, resume, runsPage } from "./runs.js";
+import { waiversPage } from "./waivers.js";
 import { workflowsPage } from "./workflows.js";
 
 const EVERY = 2000;
+const PATIENCE = 5000; // a server that hangs must not look like a quiet queue
 const PAGES = {
   queue: ["Queue", queuePage],
   runs: ["Runs", runsPage],
   limits: ["Limits", limitsPage],
   workflows: ["Workflows", workflowsPage],
+  history: ["History", historyPage],
+  waivers: ["Waivers", waiversPage],
 };
 const [tabs, account, banner, main] =
   ["tabs", "account", "banner", "page"].map((id) => document.getElementById(id));
@@ -25,14 +30,14 @@ let isWantedAgain = false;
 
 function address() {
   try {
-    const [name, ...rest] = location.hash.slice(2).split("/").map(decodeURIComponent);
+    const [name, ...rest] = location.hash.split("?")[0].slice(2).split("/").map(decodeURIComponent);
     return [pageNames().includes(name) ? name : "queue", ...rest];
   } catch {
     return ["queue"];
   }
 }
 
-const pageNames = () => (api.me.role === "admin" ? Object.keys(PAGES) : ["queue"]);
+const pageNames = () => (api.me.role === "admin" ? Object.keys(PAGES) : ["queue", "history", "waivers"]);
 
 function showSignIn(problem) {
   shown = null;
@@ -83,6 +88,11 @@ function drawBanner(problem) {
   ]);
 }
 
+function mount() {
+  const [name] = address();
+  if (shown?.name !== name) shown = { name, update: PAGES[name][1](main) };
+}
+
 async function load() {
   const ticket = /^#ticket=(.*)/.exec(location.hash)?.[1];
   if (ticket !== undefined) {
@@ -95,13 +105,14 @@ async function load() {
     }
   }
   if (!api.isSignedIn()) return main.querySelector(".sign-in") || showSignIn();
-  const [session, queue] = await Promise.all([api.get(["console", "session"]), api.get(["queue"])]);
+  const [session, queue] = await Promise.all([api.get(["console", "session"]), api.get(["queue", "page"], { limit: 1 })]);
   if (!api.isSignedIn()) return;
-  Object.assign(api.me, session, { queue });
+  Object.assign(api.me, session);
   setClock(session.now);
   const [name, ...rest] = address();
-  drawFrame(name, queue.length);
-  if (shown?.name !== name) shown = { name, update: PAGES[name][1](main) };
+  drawFrame(name, queue.open);
+  if (!location.hash.startsWith(link(name))) history.replaceState(null, "", link(name));
+  mount();
   await shown.update(...rest);
   drawBanner();
 }
@@ -111,6 +122,7 @@ async function update() {
   if (isUpdating) return;
   isUpdating = true;
   clearTimeout(timer);
+  const warning = setTimeout(drawBanner, PATIENCE, "The server does not answer.");
   try {
     await load();
   } catch (error) {
@@ -121,9 +133,12 @@ async function update() {
       drawBanner(error.message);
     }
   }
+  clearTimeout(warning);
   isUpdating = false;
   timer = setTimeout(update, isWantedAgain ? 0 : document.hidden ? 5 * EVERY : EVERY);
 }
 
+// At once: the buttons of the page that was left must not be there for the next key or click.
+addEventListener("hashchange", () => shown && mount());
 for (const name of ["hashchange", "refresh", "visibilitychange"]) addEventListener(name, update);
 update();

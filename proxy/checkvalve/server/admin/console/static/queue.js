@@ -1,105 +1,196 @@
-// The open items, and a reviewer's decisions on the chosen one.
+// The open items. Only one that is in the list, as it is filtered now, can be decided.
 
-import { attempt, get, me, post, refresh } from "./api.js";
-import { ask } from "./dialog.js";
-import { badge, button, draw, el, empty, link, pairs, particulars, toast, what, when } from "./dom.js";
-import { sheet } from "./sheet.js";
+import { get, me, refresh } from "./api.js";
+import { approve, deny, denySeveral, move, settle } from "./decisions.js";
+import { amount, badge, button, draw, el, empty, link, toast, what, when } from "./dom.js";
+import { address, chosenId, filterHelp, goTo, offset, pager, searchBox, searched } from "./listing.js";
+import { outline, sheet } from "./sheet.js";
+import { waive } from "./waivers.js";
 
-const LISTED = 300;
+const PAGE = 50;
+const MOST_TICKED = 1000;
+const OPEN = ["held", "approved", "unknown", "overdue"];
 
 export function queuePage(main) {
-  const filter = el("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", oninput: refresh });
+  let page = null; // the server's, with the filter that it answers
+  let chosen;
+  let scrolledTo;
+  let loaded = {}; // the chosen item's sheet
+  const ticked = new Map();
+  const busy = new Set(); // a decision is on its way
+  const denied = new Set(); // these leave the list at once, so that the next key meets the next item
+
+  const filter = searchBox("queue", "Filter", "Filter: words, or agent:NAME", () => choose());
+  const [count, tools, turner] = [el("p.hint", { "aria-live": "polite" }), el("div.tools"), el("div")];
   const list = el("nav.list", { "aria-label": "Open items" });
   const detail = el("section.detail", { "aria-label": "The chosen item" });
-  const hint = el("p.hint", el("kbd", "j"), el("kbd", "k"), " next and previous");
-  main.replaceChildren(el("div.split", el("div.side", filter, list, hint), detail));
-  let loaded = null;
+  const hint = el("p.hint.keys", el("kbd", "j"), el("kbd", "k"), " next and previous", el("kbd", "x"), " select");
+  main.replaceChildren(el("div.split", el("div.side", filter, filterHelp("kind:unknown"), count, tools, list, turner, hint), detail));
 
-  return async (chosen) => {
-    const items = me.queue.filter((item) => searchText(item).includes(filter.value.toLowerCase()));
-    if (me.queue.some(({ id }) => id === chosen) && !items.some(({ id }) => id === chosen)) chosen = undefined;
-    // Once an item is on show, it stays there, whatever comes and goes in the list.
-    if (!chosen && items.length) history.replaceState(null, "", link("queue", (chosen = items[0].id)));
-    draw(list, [items, chosen], () => [
-      items.slice(0, LISTED).map((item) => row(item, item.id === chosen)),
-      items.length > LISTED && el("p.hint", `and ${items.length - LISTED} more`),
-    ]);
-    if (!chosen) {
-      loaded = null;
-      return draw(detail, null, () => empty("Nothing is waiting", "Held calls and unknown outcomes appear here."));
-    }
-    // A sheet costs the upstream a read, so it is loaded again only when its item changes.
-    const version = JSON.stringify([chosen, me.queue.find((item) => item.id === chosen)]);
-    if (version === loaded) return;
-    draw(detail, "loading", () => el("p.hint", "Reading the state now…"));
+  const isCurrent = () => page?.filter === searched();
+  const isOnShow = () => list.isConnected && location.hash.startsWith("#/queue");
+  const listed = () => (isCurrent() ? page.items.filter(({ id }) => !denied.has(id)) : []);
+
+  function choose(id) {
+    if (!isOnShow()) return;
+    chosen = id;
+    goTo(id ? ["queue", id] : ["queue"]);
+    render();
+  }
+
+  function chooseAfter(item) {
+    const at = page.items.findIndex(({ id }) => id === item.id);
+    const others = [...page.items.slice(at + 1), ...page.items.slice(0, at + 1).reverse()];
+    if (chosen === item.id) choose(others.find(({ id }) => id !== item.id && !denied.has(id))?.id);
+  }
+
+  // What `decisions` tells of an item, from the confirmation to the outcome.
+  const progress = {
+    begun(item, isDenial) {
+      (isDenial ? denied : busy).add(item.id);
+      ticked.delete(item.id);
+      if (isDenial) chooseAfter(item);
+      render();
+    },
+    begunAll(items) {
+      for (const { id } of items) denied.add(id);
+      ticked.clear();
+      choose(denied.has(chosen) ? listed()[0]?.id : chosen);
+    },
+    ended(item, wentWell) {
+      const wasBusy = busy.delete(item.id);
+      if (!wentWell) denied.delete(item.id);
+      if (loaded.id === item.id) loaded.version = null;
+      if (wentWell && wasBusy) chooseAfter(item);
+    },
+  };
+
+  function tick(item, isOn) {
+    if (isOn) ticked.set(item.id, item);
+    else ticked.delete(item.id);
+    render();
+  }
+
+  async function tickAll() {
+    const asked = searched();
     try {
-      const item = await get(["queue", chosen]);
-      const reload = () => ((loaded = null), refresh());
-      draw(detail, item, () => sheet(item, buttons(item, reload)));
+      const { items, total } = await get(["queue", "page"], { ...(asked && { search: asked }), limit: MOST_TICKED });
+      if (asked !== searched()) return;
+      for (const item of items) if (item.state === "held") ticked.set(item.id, item);
+      if (total > items.length) toast(`Selected among the first ${amount(items.length)} of ${amount(total)}.`);
+      render();
     } catch (error) {
-      if (error.status !== 404) throw error;
-      draw(detail, chosen, () => empty("It is not in the queue", error.message));
+      toast(error.message, "bad");
     }
-    loaded = version;
+  }
+
+  function row(item) {
+    const onclick = (event) => {
+      if (event.ctrlKey || event.metaKey) return;
+      event.preventDefault();
+      choose(item.id);
+    };
+    const isChosen = item.id === chosen;
+    return el("div.entry",
+      item.state === "held" && el("input", { type: "checkbox", checked: ticked.has(item.id), "data-id": item.id,
+        "aria-label": `Select ${item.id}`, "aria-keyshortcuts": isChosen && "x", onchange: (event) => tick(item, event.target.checked) }),
+      el("a.row", { href: address(["queue", item.id]), "aria-current": isChosen && "true", onclick },
+        el("span.line", badge(item.state === "approved" ? "approved" : item.kind),
+          el("strong", item.kind === "deadline" ? item.args.workflow : what(item)), when(item.created_at)),
+        item.amount && el("code.amount", item.amount),
+        el("code.clip", item.subject ?? item.args.key),
+        el("span.clip.muted", [item.agent, item.reason].filter(Boolean).join(" · "))));
+  }
+
+  /** A denial needs only the row, so it never waits for the sheet. All else does. */
+  function buttons(item, hasSheet) {
+    const [disabled, waits] = [busy.has(item.id), busy.has(item.id) || !hasSheet];
+    const reload = () => ((loaded.version = null), render());
+    const isHeld = item.state === "held";
+    return [
+      isHeld && !item.behind && !item.cannot_approve &&
+        button("Approve", () => approve(item, progress), { key: "a", tone: "primary", disabled: waits }),
+      isHeld && button("Deny", () => deny(item, progress), { key: "d", tone: "danger", disabled }),
+      isHeld && item.action && !item.behind && button("Waive…", () => waive(item), { key: "w", disabled: waits }),
+      item.state === "unknown" && [
+        button("It took effect", () => settle(item, "applied", progress), { key: "y", tone: "primary", disabled: waits }),
+        button("It had no effect", () => settle(item, "failed", progress), { key: "n", tone: "danger", disabled: waits }),
+      ],
+      item.kind === "deadline" && me.role === "admin" && item.states.length > 0 &&
+        button("Move…", () => move(item, progress), { key: "m", tone: "primary", disabled }),
+      button("Refresh", reload, { key: "r" }),
+    ];
+  }
+
+  /** A sheet costs the upstream a read, so it is loaded again only when something has changed. */
+  async function load(id, version) {
+    const mine = (loaded = { id, version, item: loaded.id === id ? loaded.item : undefined });
+    try {
+      mine.item = await get(["queue", id]);
+    } catch (error) {
+      mine.error = error.message;
+      if (error.status === 404 && chosen === id && list.isConnected) return location.replace(link("history", id));
+    }
+    if (loaded === mine) render();
+  }
+
+  function render() {
+    const items = listed();
+    const inList = items.find(({ id }) => id === chosen);
+    draw(count, [isCurrent(), page?.total, page?.open, page?.error], () => (isCurrent() ? page.error ?? counted(page) : "Searching…"));
+    draw(list, [items, chosen, [...ticked.keys()], searched(), offset()], () => items.map(row));
+    const current = list.querySelector("[aria-current]")?.parentNode;
+    if (current && scrolledTo !== chosen) { // only the list scrolls, and not the page
+      const [top, height] = [current.offsetTop, current.offsetHeight];
+      list.scrollTop = Math.min(top, Math.max(list.scrollTop, top + height - list.clientHeight));
+      scrolledTo = chosen;
+    }
+    draw(turner, isCurrent() && [page.offset, page.total], (has) =>
+      has && pager("queue", { from: page.offset, count: page.items.length, size: PAGE, total: page.total }));
+    draw(tools, [ticked.size, items.length > 0], () => items.length > 0 && (ticked.size
+      ? [button(`Deny ${ticked.size} selected`, () => denySeveral([...ticked.values()], progress), { tone: "danger" }),
+         button("Clear", () => (ticked.clear(), render()))]
+      : button("Select all that match", tickAll)));
+    if (!chosen || !isCurrent()) return draw(detail, [isCurrent(), page?.open, page?.total], () => isCurrent() && nothing(page));
+
+    const version = JSON.stringify([chosen, inList, me.stamp]);
+    if (version !== loaded.version) load(chosen, version);
+    const { item, error } = loaded;
+    if (item && !inList && searched() && OPEN.includes(item.state)) return choose(items[0]?.id); // the filter hides it
+    draw(detail, [item ?? inList, Boolean(inList), busy.has(chosen), error], () => [
+      error && el("p.note.bad", `It could not be read. ${error}`),
+      item ? sheet(item, inList && buttons(item, true)) : inList && outline(inList, buttons(inList, false)),
+    ]);
+  }
+
+  return async (id) => {
+    filter.follow();
+    if (!isCurrent()) ticked.clear();
+    chosen = id;
+    const [asked, from] = [searched(), offset()];
+    if (page) render();
+    const answer = await get(["queue", "page"], { ...(asked && { search: asked }), offset: from, limit: PAGE, around: id ?? "" })
+      .catch((error) => {
+        if (error.status !== 400) throw error;
+        return { items: [], offset: 0, total: 0, error: error.message };
+      });
+    if (asked !== searched() || from !== offset() || !isOnShow()) return;
+    if (answer.offset && !answer.items.length) return goTo(["queue"], asked, 0), refresh();
+    if (!isCurrent()) ticked.clear();
+    page = { ...answer, filter: asked };
+    chosen = chosenId(); // it may have changed meanwhile
+    goTo(["queue"], asked, page.offset);
+    // Once an item is on show, it stays there, whatever comes and goes in the list.
+    choose(chosen ?? listed()[0]?.id);
   };
 }
 
-function searchText(item) {
-  const { id, kind, api, action, operation, url, agent, run, reason, args } = item;
-  return [id, kind, api, action, operation, url, agent, run, reason, pairs(args)].join(" ").toLowerCase();
+function counted({ filter, total, open }) {
+  return filter ? `${amount(total)} of ${amount(open)} match` : `${amount(open)} open`;
 }
 
-function row(item, isChosen) {
-  const state = item.state === "approved" ? "approved" : item.kind;
-  return el("a.row", { href: link("queue", item.id), "aria-current": isChosen && "true" },
-    el("span.line", badge(state), el("strong", item.kind === "deadline" ? item.args.workflow : what(item)), when(item.created_at)),
-    el("code.clip", particulars(item)),
-    el("span.clip.muted", item.reason));
-}
-
-function buttons(item, reload) {
-  const choice = (label, options, verb, question, extra) =>
-    button(label, () => decide(item, verb, { verb: label, tone: options.tone, ...question }, extra), options);
-  const settle = { title: "Have you checked at the upstream?", note: "How you know (optional)" };
-  const disabled = item.needs && (me.role === "admin" || item.approvers.includes(me.name));
-  return [
-    item.state === "held" && !item.behind && choice("Approve", { key: "a", tone: "primary", disabled }, "approve",
-      { title: "Approve this call?", note: "Note (optional)" }, { revision: item.revision }),
-    item.state === "held" && choice("Deny", { key: "d", tone: "danger" }, "deny",
-      { title: "Deny this call?", enterConfirms: true, note: "Note for the agent (optional)" }),
-    item.state === "unknown" && [
-      choice("It took effect", { key: "y", tone: "primary" }, "resolve", settle, { outcome: "applied" }),
-      choice("It had no effect", { key: "n", tone: "danger" }, "resolve", settle, { outcome: "failed" }),
-    ],
-    button("Refresh", reload, { key: "r" }),
-  ];
-}
-
-async function decide(item, verb, question, extra) {
-  const isChosen = () => location.hash === link("queue", item.id);
-  if (!isChosen()) return; // the next one is on its way to the screen
-  const body = [el("p", el("strong", what(item)), ` by ${item.agent}: `, el("code", particulars(item))), el("p.muted", item.reason)];
-  const note = await ask({ ...question, body });
-  if (note === null) return;
-  const next = document.querySelector("a.row[aria-current] + a.row");
-  await attempt(async () => {
-    toast("Waiting for the outcome…");
-    const result = await post(["queue", item.id, verb], { note, ...extra });
-    const [text, tone] = outcome(result, verb);
-    toast(`${item.id}: ${text}`, tone);
-    if (tone === "good" && isChosen()) location.hash = next?.getAttribute("href") ?? link("queue");
-  });
-}
-
-function outcome(item, verb) {
-  if (verb !== "approve") return [verb === "deny" ? "denied, and not sent." : `recorded as ${item.state}.`, "good"];
-  if (item.state === "held" && item.approvers.length) return [`approved. It still needs ${item.needs}.`, "good"];
-  if (item.state === "held") return [`not sent: held again. ${item.reason}`, "bad"];
-  if (item.state === "approved" && item.release === "retry") {
-    return ["approved. It is sent when the agent next makes the same call.", "good"];
-  }
-  if (item.state === "approved") return [`approved, but not sent yet. ${item.reason}`, "bad"];
-  if (item.state === "applied" && !item.verdict) return [`sent and applied; ${item.api} answered ${item.status}.`, "good"];
-  const wasSent = item.verdict ? item.verdict === "unverified" : item.sent_at;
-  return [`${wasSent ? "sent, and" : "not sent:"} ${item.verdict ?? item.state}. ${item.reason}`, "bad"];
+function nothing({ open, total, error }) {
+  if (error) return empty("That filter cannot be used", error);
+  if (!open) return empty("Nothing is waiting", "Held calls and unknown outcomes appear here.");
+  return !total && empty("No item matches", `Others that wait: ${amount(open)}. A word must be whole.`);
 }

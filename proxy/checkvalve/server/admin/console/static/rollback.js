@@ -2,12 +2,12 @@
 
 import { attempt, get, me, post } from "./api.js";
 import { ask } from "./dialog.js";
-import { badge, el, table, toast, what } from "./dom.js";
+import { badge, el, particulars, table, toast, what } from "./dom.js";
 
 function calls(report, cancelled) {
   return [
     report.calls.length > 0 && table(["Call", "Status", ""], report.calls.map((call) => [
-      [el("strong", what(call)), el("div", el("code.muted", call.id))],
+      [el("strong", what(call)), el("div", el("code", particulars(call))), el("div", el("code.muted", call.id))],
       badge(call.status),
       [call.reason, call.requests.map((request) => el("div", el("code", request)))],
     ])),
@@ -34,7 +34,8 @@ export function rollBack(run, to) {
     }
     toast("Rolling back…");
     const report = await post(path, { ...scope, by: me.name, note });
-    const title = report.complete ? "Rolled back" : "Not everything could be taken back";
+    const left = report.calls.filter(({ status }) => status !== "undone").length;
+    const title = report.complete ? "Rolled back" : `Not everything could be taken back: ${left} of ${report.calls.length} left`;
     toast(`${title}.`, report.complete ? "good" : "bad");
     ask({ title, body: calls(report, "Holds cancelled") });
   });

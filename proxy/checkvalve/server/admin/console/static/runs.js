@@ -2,23 +2,23 @@
 
 import { attempt, get, me, post } from "./api.js";
 import { ask } from "./dialog.js";
-import { badge, button, draw, el, empty, link, pairs, particulars, toast, what, when } from "./dom.js";
+import { badge, button, draw, el, empty, link, pairs, particulars, table, toast, what, when } from "./dom.js";
+import { address, goTo, offset, pager, searchBox, searched } from "./listing.js";
 import { rollBack } from "./rollback.js";
 
+const PAGE = 50;
 const LISTED = 500;
 const RELOAD_AFTER = 30000; // a child's call does not show in its parent's entry
 const REST = 5; // times as long as a trace took: the server has calls to judge, too
-const DECISIONS = { partly_approved: "Approved", approved: "Approved", denied: "Denied" };
+const DECISIONS = { partly_approved: "Approved", approved: "Approved", denied: "Denied", waived: "Waived" };
 
 const named = (run) => (run === "*" ? "everything" : run);
 
-async function change(verb, run, question, done) {
+/** `done` puts the server's answer into words. */
+async function change(verb, run, question, done, more = () => ({})) {
   const note = await ask({ title: `${question.verb} ${named(run)}?`, ...question });
   if (note === null) return;
-  await attempt(async () => {
-    await post(["runs", run, verb], { by: me.name, note });
-    toast(done, "good");
-  });
+  await attempt(async () => toast(...done(await post(["runs", run, verb], { by: me.name, note, ...more() }))));
 }
 
 export const freeze = (run) => change("freeze", run, {
@@ -26,61 +26,86 @@ export const freeze = (run) => change("freeze", run, {
   tone: "danger",
   body: el("p", "Every further call is refused, on every replica. Calls that were already sent go on."),
   note: "Why (the agent is told this)",
-}, `Froze ${named(run)}.`);
+}, ({ known }) => (known ? [`Froze ${named(run)}.`, "good"] : [`There is no such run as ${run}, so nothing was stopped.`, "bad"]));
 
-export const resume = (run) =>
-  change("resume", run, { verb: "Resume", note: "Why (optional)" }, `Lifted the freeze on ${named(run)}.`);
+/** `below` has the freezes of its children. They stay, unless that is asked for. */
+export function resume(run, below = []) {
+  const too = el("input", { type: "checkbox" });
+  const body = below.length > 0 && [frozenBelow(below), el("label.check", too, "Resume these too")];
+  return change("resume", run, { verb: "Resume", note: "Why (optional)", body }, ({ resumed, still_frozen: still }) =>
+    [`Lifted the freeze on ${resumed.map(named).join(", ")}.${still.length ? ` Still frozen: ${still.map(named).join(", ")}.` : ""}`, "good"],
+  () => ({ children: too.checked }));
+}
+
+const frozenBelow = (below) => below.map(({ run, by, why }) =>
+  el("p.note.wait", el("span", el("a", { href: link("runs", run) }, run), ` has a freeze of its own, by ${by}. ${why}`)));
 
 export function runsPage(main) {
-  const find = el("input", { type: "search", placeholder: "Go to a run or call by its id", "aria-label": "Go to a run or call by its id" });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    if (find.value.trim()) location.hash = link("runs", find.value.trim());
-  };
-  const list = el("nav.list", { "aria-label": "Runs" });
+  const find = searchBox("runs", "Search the runs", "A run, an agent, a label or a call's id");
+  const [list, turner] = [el("nav.list", { "aria-label": "Runs" }), el("div")];
   const detail = el("section.detail", { "aria-label": "The chosen run" });
-  main.replaceChildren(el("div.split", el("div.side", el("form", { onsubmit }, find), list), detail));
+  main.replaceChildren(el("div.split", el("div.side", find, list, turner), detail));
   let loaded = {};
   let scrolledTo;
 
   return async (chosen, callId) => {
-    const runs = await get(["runs"]);
-    if (!chosen && runs.length) history.replaceState(null, "", link("runs", (chosen = runs[0].id)));
-    draw(list, [runs, chosen], () => runs.map((run) => row(run, run.id === chosen)));
+    find.follow();
+    const [search, from, asked] = [searched(), offset(), location.hash];
+    const runs = await get(["runs"], { search, offset: from, limit: PAGE });
+    if (location.hash !== asked) return;
+    if (!chosen && runs.length) goTo(["runs", (chosen = runs[0].id)]);
+    chosen ||= search; // it may be a call's id
+    draw(list, [runs, chosen, search, from], () => runs.map((run) => row(run, run.id === chosen)));
+    draw(turner, [from, runs.length], () => pager("runs", { from, count: Math.min(runs.length, PAGE), size: PAGE }));
     if (!chosen) return draw(detail, null, () => empty("No run has made a call", "Start one with checkvalve run."));
-    const family = runs.filter(({ id }) => id === chosen || id.startsWith(`${chosen}.`));
-    const version = JSON.stringify([chosen, family]);
+    const run = await ifKnown(["runs", chosen]);
+    const version = JSON.stringify([chosen, run, runs.filter(({ id }) => id.startsWith(`${chosen}.`))]);
     const [start, age] = [Date.now(), Date.now() - loaded.at];
     const isDue = (version !== loaded.version || age > RELOAD_AFTER) && age > REST * loaded.took;
     if (chosen !== loaded.run || isDue) {
-      loaded = { run: chosen, version, calls: await trace(chosen), at: Date.now(), took: Date.now() - start };
+      const traced = (await ifKnown(["trace", chosen], { full: 1 })) ?? { calls: [], events: [] };
+      loaded = { run: chosen, version, traced, at: Date.now(), took: Date.now() - start };
     }
-    const asked = loaded.calls.find((call) => call.id === chosen && call.run !== chosen);
-    if (asked) return location.replace(link("runs", asked.run, asked.id));
-    const run = family.find(({ id }) => id === chosen) ?? { id: chosen };
-    draw(detail, [run, loaded.calls, callId], () => timeline(run, loaded.calls, callId));
+    const call = loaded.traced.calls.find(({ id, run }) => id === chosen && run !== chosen);
+    if (call) return location.replace(link("runs", call.run, call.id));
+    draw(detail, [run, chosen, loaded.traced, callId], () => (run ? timeline(run, loaded.traced, callId) : noSuchRun(chosen)));
     if (callId !== scrolledTo) detail.querySelector("li[aria-current]")?.scrollIntoView({ block: "nearest" });
     scrolledTo = callId;
   };
 }
 
-async function trace(run) {
+async function ifKnown(path, query) {
   try {
-    return await get(["trace", run]);
+    return await get(path, query);
   } catch (error) {
-    if (error.status === 404 || error.status === 400) return [];
+    if (error.status === 404 || error.status === 400) return null;
     throw error;
   }
 }
 
+const noSuchRun = (name) => empty("There is no such run",
+  [`No run has the id ${name}. If that is an agent's name, `, el("a", { href: address(["runs"], name, 0) }, "search for its runs"), "."]);
+
+/** The writes that rollbacks could not take back, unless a later one did. */
+function leftOver(events, byId) {
+  const told = new Map(events.flatMap((event) => (event.left ?? []).map((left) => [left.id, left])));
+  const left = [...told.values()].filter(({ id }) => !["undone", "failed"].includes(byId.get(id)?.outcome));
+  return left.length > 0 && el("section.left",
+    el("p.note.bad", `The rollback did not undo ${left.length} of this run's writes:`),
+    el("div.scroll", table(null, left.map(({ id, status, reason }) => {
+      const call = byId.get(id);
+      return [[el("strong", call ? what(call) : id), " ", el("code", call && particulars(call))], [badge(status), " ", reason]];
+    }))));
+}
+
 function row(run, isChosen) {
-  return el("a.row", { href: link("runs", run.id), "aria-current": isChosen && "true" },
+  return el("a.row", { href: address(["runs", run.id]), "aria-current": isChosen && "true" },
     el("span.line", el("strong", run.id), run.frozen && badge("frozen"), run.last_at && when(run.last_at)),
     el("span.clip.muted", [run.agent, `${run.calls} calls`, `${run.writes} writes`].filter(Boolean).join(" · ")));
 }
 
-function timeline(run, calls, callId) {
-  const { id, frozen } = run;
+function timeline(run, { calls, events }, callId) {
+  const { id, frozen, own_freeze: own, frozen_below: below } = run;
   const byId = new Map(calls.map((call) => [call.id, call]));
   const end = Math.max(calls.findIndex((call) => call.id === callId) + 1, 0) || calls.length;
   const first = Math.max(0, Math.min(end - 1, calls.length - LISTED));
@@ -88,10 +113,13 @@ function timeline(run, calls, callId) {
   return el("article.card",
     el("div.title", el("h1", id),
       el("div.actions",
-        frozen?.run === id ? button("Resume", () => resume(id)) : button("Freeze", () => freeze(id), { key: "f" }),
+        own ? button("Resume", () => resume(id, below)) : button("Freeze", () => freeze(id), { key: "f" }),
         button("Roll back…", () => rollBack(id), { key: "b", tone: "danger" }))),
     el("p.muted", [run.model, pairs(run.labels)].filter(Boolean).join(" · ")),
-    frozen && el("p.note.bad", `Frozen by ${frozen.by}${frozen.run === id ? "" : `, with ${named(frozen.run)}`}. ${frozen.why}`),
+    frozen && frozen.run !== id && el("p.note.bad", `Frozen by ${frozen.by}, with ${named(frozen.run)}. ${frozen.why}`),
+    own && el("p.note.bad", `Frozen by ${own.by}. ${own.why}`),
+    frozenBelow(below),
+    leftOver(events, byId),
     calls.length === 0 && el("p.muted", "The log has no call of this run."),
     shown.length < calls.length && el("p.hint", `${shown.length} of ${calls.length} calls. `, el("code", "checkvalve trace"), " gives all."),
     el("ol.timeline", shown.map((call) => entry(id, call, byId, call.id === callId))));

@@ -1,45 +1,68 @@
 // One item of the queue: why it waits, what it would change, and all of the call.
 
 import { me } from "./api.js";
-import { badge, el, fields, json, link, particulars, table, what, when } from "./dom.js";
+import { badge, el, fields, json, link, pairs, particulars, table, what, when } from "./dom.js";
 import { gauge } from "./limits.js";
+import { address } from "./listing.js";
 
-const section = (title, ...body) => body.flat(Infinity).some(Boolean) && el("section", el("h3", title), body);
+export const section = (title, ...body) => body.flat(Infinity).some(Boolean) && el("section", el("h3", title), body);
 const isObject = (value) => Object.getPrototypeOf(value ?? 0) === Object.prototype;
 const headers = (pairs) => el("dl.fields.muted", pairs.map(([name, value]) => [el("dt", name), el("dd", value)]));
-const pageLink = (text, ...parts) => (me.role === "admin" ? el("a", { href: link(...parts) }, text) : text);
+export const pageLink = (text, ...parts) => (me.role === "admin" ? el("a", { href: link(...parts) }, text) : text);
 
-export function sheet(item, buttons) {
+function heading(item, buttons) {
   if (item.kind === "deadline") {
     const { workflow, key } = item.args;
-    return el("article.card",
-      el("div.title", el("h1", workflow, badge("deadline"))),
+    return [
+      el("div.title", el("h1", workflow, badge("deadline")), el("div.actions", buttons)),
       el("p.note.wait", item.reason),
-      el("p", pageLink(key, "workflows", workflow, key), " stays here until it moves, or until ",
-        el("code", "checkvalve workflows set"), " moves it."));
+      el("p", pageLink(key, "workflows", workflow, key), " stays here until its next step, or until an admin moves it."),
+    ];
   }
-  const isOpen = ["held", "approved"].includes(item.state);
-  return el("article.card",
+  return [
     el("div.title",
       el("h1", `${item.api}: ${what(item)}`, badge(item.verdict ?? item.state)),
       el("div.actions", buttons)),
-    el("p.muted", el("code", item.id), ` from ${item.agent} in `, pageLink(item.run, "runs", item.run), ", ",
-      when(item.created_at), item.state === "held" && ["; expires ", when(item.expires_at, true)]),
+    el("p.muted", el("code", item.id), " from ",
+      el("a", { href: address(["queue"], `agent:${item.agent}`, 0), title: "Show only this agent's" }, item.agent),
+      " in ", pageLink(item.run, "runs", item.run), ", ",
+      when(item.created_at), item.state === "held" && ["; expires ", when(item.expires_at, true)], " ", el("code", pairs(item.labels))),
     (item.reason || item.evidence) && el("p.note.wait",
       el("span", item.held_again && el("strong", "Held again, for a new reason. "), item.reason, " ", item.evidence)),
+  ];
+}
+
+/** What the list knows of an item, while its sheet is on the way. */
+export function outline(item, buttons) {
+  return el("article.card", heading(item, buttons), fields(item.exact_args ?? item.args), el("p.hint", "Reading the state now…"));
+}
+
+export function sheet(item, buttons) {
+  if (item.kind === "deadline") return el("article.card", heading(item, buttons));
+  const [isOpen, { frozen }] = [["held", "approved"].includes(item.state), item];
+  return el("article.card",
+    heading(item, buttons),
+    isOpen && frozen && el("p.note.bad", `${frozen.run === "*" ? "Everything" : `The run ${frozen.run}`} is frozen, by ${frozen.by}. `,
+      `Nothing is sent until it is resumed, and this call waits. ${frozen.why}`),
     item.behind && el("p", "It goes on by itself once ", el("a", { href: link("queue", item.behind) }, item.behind), " is settled."),
-    approvals(item),
-    isOpen && section("It would", change(item)),
+    item.upstream_error && el("p.note.bad", el("span", `${item.api} said: `, el("code", item.upstream_error))),
+    decisions(item),
+    needs(item),
+    isOpen && section("It would", item.plan_error && el("p.note.bad", item.plan_error), change(item)),
     el("div.columns", section("The call", request(item)), section("State now", state(item))),
     section("Before it, in this run", item.recent.length > 0 && table(null, item.recent.map(earlier))));
 }
 
-function approvals({ state, needs, approvers, reviewer, note }) {
-  if (state !== "held") return reviewer && el("p", `Decided by ${approvers.join(", ") || reviewer}. ${note ?? ""}`);
-  return needs && el("p",
-    approvers.map((name) => [badge("approved", `✓ ${name}`), " "]),
+export function decisions(item) {
+  return item.decisions.map(({ kind, by, note, at, waiver }) =>
+    el("p", badge(kind), by && ` by ${by}`, waiver && ` with ${waiver}`, `, ${new Date(at * 1000).toLocaleString()}`, note && [": ", el("q", note)]));
+}
+
+function needs({ state, needs, approvers, cannot_approve, frozen, behind }) {
+  const who = me.role === "admin" ? " Sign in with a reviewer's token to give one." : " You cannot give one.";
+  return state === "held" && needs && el("p",
     `${approvers.length ? "Still needs" : "Needs"} the approval of ${needs}.`,
-    me.role === "admin" && el("span.muted", " Sign in with a reviewer's token to give one."));
+    cannot_approve && !frozen && !behind && el("span.muted", who));
 }
 
 function change(item) {
@@ -59,12 +82,13 @@ function change(item) {
 }
 
 function request(item) {
-  const body = "body" in item ? item.body : item.args;
+  const body = "body" in item ? item.body : item.exact_args ?? item.args;
   // The schema has given a form's fields their types.
   const typed = ([name, value]) => [name, json(item.args[name]) === value ? item.args[name] : value];
   return [
     el("p", el("code", el("strong", item.method), " ", item.url)),
     isObject(body) ? fields(Object.fromEntries(Object.entries(body).map(typed))) : body !== null && el("p", el("code", json(body))),
+    (item.rounded ?? []).map((name) => el("p.note.wait", `${name} is sent as a number, with these digits. The rules saw it rounded.`)),
     item.headers && [headers(item.notable_headers), el("details", el("summary", "All headers"), headers(item.headers))],
   ];
 }
