@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import gc
 import socket
+from collections import Counter
 from typing import Any
 
 from aiohttp import web
 
 from checkvalve.core.errors import CheckvalveError
-from checkvalve.core.http import Bounds
 from checkvalve.engine.admin.tokens import Tokens
 from checkvalve.engine.build import Engine
 from checkvalve.engine.recovery import Recovery
+from checkvalve.engine.upstream.exchanges import Breakers
 from checkvalve.home import Home
 from checkvalve.policy.model import Policy
 from checkvalve.server.capacity.acceptor import Acceptor
@@ -31,7 +32,8 @@ from checkvalve.store.vault import Vault
 
 # Under the 30 seconds that service managers allow. A call that takes longer becomes unknown.
 DRAIN = 25.0
-_DRAIN_READS = 3.0  # a stream may never end, and a read can be made again
+_DRAIN_STREAMS = 3.0  # those that only wait for news, and may never end
+_LAST_EVENTS = 2.0  # for the reads that are cut off to be logged
 
 
 def make_store(settings: Settings, home: Home) -> Store:
@@ -61,9 +63,10 @@ class Node:
         await self.vault.check_against(self.store)
         upstream = self.upstream = HttpUpstream(self._tls)
         stack.push_async_callback(upstream.close)
-        bounds = Bounds(self._settings.max_body, self._settings.max_depth)
+        bounds = self._settings.bounds
         self.engine = Engine(self._policy, self.store, self.vault, upstream, bounds)
         stack.push_async_callback(self.engine.context.background.stop, 0)
+        self.engine.context.background.work_aside(stack)
         self._observe(stack)
         self.recovery = Recovery(self.engine)
         self.recovery.start()
@@ -112,7 +115,10 @@ class Node:
     def report(self) -> dict[str, Any]:
         """For the metrics: what has happened since the last report."""
         overloads, self._admission.overloads = self._admission.overloads, 0
-        return {"calls": self._tally.take(), "overloads": overloads, "open": self._gateway.active}
+        breakers = self.engine.context.local(Breakers)
+        trips, breakers.trips = dict(breakers.trips), Counter()
+        counts = {"overloads": overloads, "open": self._gateway.active, "trips": trips}
+        return {"calls": self._tally.take(), **counts}
 
     async def drain(self) -> None:
         """Takes no new connection, answers the parked ones, and lets calls in flight finish."""
@@ -122,9 +128,11 @@ class Node:
         self.store.wake_all()
         loop = asyncio.get_running_loop()
         deadline = loop.time() + DRAIN
-        last_write = loop.time()
-        while self._gateway.active and loop.time() < min(deadline, last_write + _DRAIN_READS):
+        streams_end, gateway = loop.time() + _DRAIN_STREAMS, self._gateway
+        while loop.time() < deadline and gateway.active > (
+            gateway.websockets if background.ends_streams else 0
+        ):
             await asyncio.sleep(0.02)
-            if self.engine.context.ledger.has_calls:
-                last_write = loop.time()
+            background.ends_streams = loop.time() > streams_end
+            background.ends_reads = loop.time() > deadline - _LAST_EVENTS
         await background.stop(deadline - loop.time())

@@ -36,6 +36,9 @@ class Settings:
     workers: int = 1
     max_body: int = Bounds().size
     max_depth: int = Bounds().depth
+    max_values: int = Bounds().values
+    max_holds: int = Bounds().holds
+    max_held: int = Bounds().held_size
     retention: float = 30 * 86400.0
     max_calls: int = 4096
     max_buffered: int = 256 * 2**20
@@ -47,6 +50,10 @@ class Settings:
     log_calls: bool = False
     # Started by `run`: takes any port if the default is taken, and stops when it is not needed.
     on_demand: bool = False
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self.max_body, self.max_depth, self.max_values, self.max_holds, self.max_held)
 
     def comparable(self, sources: Sequence[Source], ports: Mapping[str, int]) -> dict[str, Any]:
         """By flag: what `run` compares with a server that is up. Holds no password."""
@@ -64,6 +71,9 @@ class Settings:
             "workers": self.workers,
             "max-body": self.max_body,
             "max-depth": self.max_depth,
+            "max-values": self.max_values,
+            "max-holds": self.max_holds,
+            "max-held": self.max_held,
             "retention": self.retention,
             "max-calls": self.max_calls,
             "max-buffered": self.max_buffered,

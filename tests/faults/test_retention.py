@@ -66,7 +66,11 @@ def test_open_calls_outlast_the_retention_and_the_log_does_not(api, fleet):
     records = fleet.in_store(lambda store: Ledger(store).get_many([held, unknown]))
     needed = {keys.lock(name) for name in records[1].locks}
     for record in records:
-        needed |= {keys.call(record.id), keys.request(record.id), keys.open_call(*record.claims)}
+        needed |= {
+            keys.call(record.id),
+            keys.request(record.id),
+            *map(keys.open_call, record.claims),
+        }
     assert len(needed) == 7 and needed | {"i:queue", "i:due"} <= lasting(fleet)
 
     def log_is_empty():

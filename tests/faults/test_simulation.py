@@ -10,7 +10,9 @@ import pytest
 from checkvalve.core import ids
 from checkvalve.core.lifecycle import TRANSITIONS
 from checkvalve.engine import live_facts
-from checkvalve.engine.guards import duplicates, state
+from checkvalve.engine.accounts import lookalikes
+from checkvalve.engine.guards import beliefs, duplicates, locks, state
+from checkvalve.engine.request import identity
 from checkvalve.engine.rollback import undoing
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import Ledger
@@ -19,8 +21,8 @@ from checkvalve.policy.undoing import Snapshot
 from checkvalve.store.base import Charge, Expect
 from tests.faults.simulation import limits, rollback, workflow
 from tests.faults.simulation.backends import STORES, open_backend
-from tests.faults.simulation.faults import AIMS, BY_ROLLBACK, name_of, with_extras
-from tests.faults.simulation.promises import STALE, TWICE, UNRECORDED
+from tests.faults.simulation.faults import AIMS, BY_ROLLBACK, VARIED, name_of, with_extras
+from tests.faults.simulation.promises import OUT_OF_ORDER, STALE, TWICE, UNRECORDED
 from tests.faults.simulation.world import run_schedule
 
 pytestmark = pytest.mark.timeout(400)  # a fixture plays all its schedules within one test
@@ -101,6 +103,37 @@ def test_the_command_replays_a_seed_in_another_process(outcomes, pytestconfig):
     assert printed.splitlines()[1:] == longest.trace
 
 
+@pytest.mark.parametrize(("store", "count"), [("sqlite", 90), ("redis", 9)])
+def test_they_hold_for_mcp_graphql_streams_and_changing_tokens(backends, store, count):
+    played = [run_schedule(VARIED + seed, backends[store]) for seed in range(count)]
+    assert [(o.seed, o.broken, o.why) for o in played if o.broken] == []
+
+
+def without_lookalikes(monkeypatch):
+    monkeypatch.setattr(lookalikes, "keys_of", lambda _: [])
+
+
+def without_the_jwts_claims(monkeypatch):
+    monkeypatch.setattr(identity, "claimed_account", lambda _: {})
+
+
+def without_beliefs_across_tokens(monkeypatch):
+    monkeypatch.setattr(
+        beliefs, "_callers_key", lambda m, ref, _="": beliefs._key(m, ref, m.call.identity)
+    )
+
+
+def without_the_queue(monkeypatch):
+    async def nobody(*_):
+        return None
+
+    monkeypatch.setattr(locks, "_waiter_before", nobody)
+
+
+def varied(variant):
+    return [seed for seed in range(VARIED, VARIED + 5000) if seed % 9 == variant]
+
+
 def without_the_claim(monkeypatch):
     """Equal calls are still looked for, but two can pass that look at once."""
     find = duplicates.find
@@ -149,6 +182,10 @@ def without_the_machines_lock(monkeypatch):
     [
         (without_the_claim, {TWICE}, range(1000)),
         (without_the_owner_check, {TWICE, UNRECORDED}, range(1000)),
+        (without_lookalikes, {TWICE}, varied(4)),
+        (without_the_jwts_claims, {TWICE}, varied(8)),
+        (without_beliefs_across_tokens, {STALE}, varied(1)),
+        (without_the_queue, {OUT_OF_ORDER}, varied(0)),
         (without_the_refetch, {STALE}, range(1000)),
         (without_the_ceiling, {limits.OVERSHOT}, with_extras(1000)[len(AIMS) :]),
         (without_giving_back, {limits.MISCOUNTED}, with_extras(1000)),

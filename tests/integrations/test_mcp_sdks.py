@@ -259,7 +259,11 @@ async def test_elicitation_and_input_required_pass_and_are_no_duplicates(servers
     ) as client:
         results = [await client.call_tool("confirm", {"text": "a"}) for _ in range(2)]
     assert [result.structured_content["what"] for result in results] == ["confirm"] * 2
-    assert (asked, desk.effects) == (["Sure?"], [("confirm", True, "a")])
+    # Where the answer is part of the call, it takes the answer to know a retry.
+    assert (asked, desk.effects) == (
+        ["Sure?"] * (2 if mode == "auto" else 1),
+        [("confirm", True, "a")],
+    )
 
 
 def test_an_http_action_can_read_state_from_an_mcp_server(servers, api):

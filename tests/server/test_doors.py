@@ -78,7 +78,8 @@ def test_an_allowed_call_and_its_reply_arrive_as_sent(api, proxy, door):
     assert (seen.target, seen.body) == (target, content)
     assert seen.headers == [("Host", f"127.0.0.1:{api.port}"), *sent]
     assert (response.status, response.reason, body) == (302, "Over There", content)
-    assert response.getheaders()[:5] == reply_headers
+    location = ("Location", "/shop/elsewhere" if door == "gateway" else "/elsewhere")
+    assert response.getheaders()[:5] == [*reply_headers[:4], location]
     assert [name for name, _ in response.getheaders()[-2:]] == [
         "Checkvalve-Verdict",
         "Checkvalve-Call",

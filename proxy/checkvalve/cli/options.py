@@ -99,6 +99,19 @@ _SERVER_OPTIONS: list[Callable[[Any], Any]] = [
     option(
         "--max-depth", type=click.IntRange(1, 250), metavar="N", help="Its nesting. Default: 100."
     ),
+    option(
+        "--max-values",
+        type=click.IntRange(1000),
+        metavar="N",
+        help="Its JSON values or form fields. Default: 100000.",
+    ),
+    option(
+        "--max-holds",
+        type=click.IntRange(1),
+        metavar="N",
+        help="One agent's holds at a time. Default: 10000.",
+    ),
+    option("--max-held", type=size, help="The size of their requests in all. Default: 64MiB."),
     option("--retention", type=duration, help="How long events are kept. Default: 30d."),
     option(
         "--max-calls",

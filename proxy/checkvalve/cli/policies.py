@@ -28,6 +28,7 @@ def check(paths: tuple[str, ...], as_json: bool) -> None:
     """Check policy files or folders, without starting anything."""
     from checkvalve.policy.document import PolicyError
     from checkvalve.policy.loader import load
+    from checkvalve.policy.warnings import warnings_for
 
     try:
         policy = load(read_sources(paths))
@@ -44,9 +45,16 @@ def check(paths: tuple[str, ...], as_json: bool) -> None:
         {"api": a.name, "file": a.file, "actions": list(a.actions), "resources": list(a.resources)}
         for a in policy.apis.values()
     ]
+    warnings = [
+        f"{a.file}: warning: {text}" for a in policy.apis.values() for text in warnings_for(a)
+    ]
     if as_json:
-        print_json({"ok": True, "policy": policy.hash, "apis": apis, "mistakes": []})
+        print_json(
+            {"ok": True, "policy": policy.hash, "apis": apis, "mistakes": [], "warnings": warnings}
+        )
         return
+    for warning in warnings:
+        say(warning, err=True)
     for api in apis:
         counts = f"actions: {len(api['actions'])}, resources: {len(api['resources'])}"
         say(f"{api['file']}: ok (api: {api['api']}, {counts})")

@@ -22,6 +22,9 @@ class Bounds:
 
     size: int = 16 * 1024 * 1024
     depth: int = 100
+    values: int = 100_000  # in a request's JSON or form
+    holds: int = 10_000  # of one agent, at a time
+    held_size: int = 64 * 1024 * 1024
 
 
 @dataclass(slots=True)

@@ -54,6 +54,7 @@ class Refusal(Exception):
         self.verdict = verdict
         self.reason = reason
         self.status = status or _STATUS.get(verdict, 200)
+        self.headers: dict[str, str] = {}  # of the upstream's, that the agent's client must see
         self.about = about  # the call that this one is answered by, and whose id the agent gets
         self.repeats = repeats  # an earlier call that is the cause, though this one is its own
         # Whether it counts as the call's answer, and so as a step of a loop.
@@ -80,6 +81,7 @@ class Belief:
     watched: dict[str, Any] | None  # None: it saw that the resource does not exist
     read_at: float
     call: str
+    is_borrowed: bool = False  # it was read under a credential that may be another account's
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ The folders, each of which uses only those after it:
 - `send`: commits, forwards and settles.
 - `request`: reads a request, and finds its action.
 - `guards`: one module for each thing that a policy can ask for.
+- `accounts`: tells a retry under a refreshed token from another account's call.
 - `upstream`: the exchanges with tool APIs.
 - `state`: all that is kept in the store.
 """

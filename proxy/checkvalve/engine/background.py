@@ -1,8 +1,11 @@
 """Work that goes on after the agent has its answer."""
 
 import asyncio
+import contextlib
 import logging
+import sys
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from checkvalve.core.errors import StoreError
@@ -13,6 +16,7 @@ T = TypeVar("T")
 Step = Callable[[], Awaitable[Any]]
 
 _RETRY_EVERY = 0.5
+_SWITCH_EVERY = 0.0005  # the loop waits this long for the interpreter after each system call
 # Past this, a long outage would use up memory. What is dropped is recovered by its lease.
 _MOST_RETRYING = 10_000
 
@@ -22,8 +26,22 @@ class Background:
 
     def __init__(self) -> None:
         self.draining = False
+        self.ends_streams = self.ends_reads = False  # the later steps of a stop
         self._tasks: dict[asyncio.Task[Any], bool] = {}
         self._retrying = 0
+        self._thread: ThreadPoolExecutor | None = None
+
+    def work_aside(self, stack: contextlib.AsyncExitStack) -> None:
+        """From now on, `compute` has a thread. Only one, so that the loop has only one rival."""
+        self._thread = ThreadPoolExecutor(1, "large-requests")
+        stack.callback(self._thread.shutdown, wait=False, cancel_futures=True)
+        sys.setswitchinterval(_SWITCH_EVERY)
+
+    async def compute(self, is_large: bool, work: Callable[..., T], *args: Any) -> T:
+        """For work with no I/O that grows with a request. Other calls go on meanwhile."""
+        if not is_large or self._thread is None:
+            return work(*args)
+        return await asyncio.wrap_future(self._thread.submit(work, *args))
 
     def spawn(self, work: Coroutine[Any, Any, T], *, drain: bool = True) -> asyncio.Task[T]:
         """With `drain`, a clean stop waits for it."""

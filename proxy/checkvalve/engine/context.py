@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from checkvalve.core.http import Bounds
 from checkvalve.engine.background import Background
 from checkvalve.engine.ports import Upstream
+from checkvalve.engine.state.accounts import Accounts
 from checkvalve.engine.state.ledger import Ledger
 from checkvalve.engine.state.replies import Replies
 from checkvalve.engine.state.runs import Runs
@@ -30,6 +31,7 @@ class Context:
         self.ledger = Ledger(store)
         self.replies = Replies(store, vault, self.background, bounds.size)
         self.runs = Runs(store)
+        self.accounts = Accounts(store, vault)
         self._local: dict[type, Any] = {}
 
     @property

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Decision, Facts, Finding, Ref, Refusal, Verdict
+from checkvalve.engine.background import Background
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.guards import state
@@ -53,11 +54,15 @@ def screen(ctx: Context, matched: Matched) -> Exception | None:
 
 
 async def evaluate(
-    matched: Matched, source: FactSource, approved: Collection[str] = (), trace: Trace | None = None
+    matched: Matched,
+    source: FactSource,
+    approved: Collection[str] = (),
+    trace: Trace | None = None,
+    background: Background | None = None,
 ) -> Judged:
     """Raises nothing: whatever goes wrong is the result's `stop`."""
     policy, call, facts = matched.policy, matched.call, source.facts
-    decision = Decision(Verdict.ALLOWED)
+    decision, compute = Decision(Verdict.ALLOWED), (background or Background()).compute
     try:
         if unfit := matched.problem or call.misfit:
             raise unfit
@@ -65,11 +70,11 @@ async def evaluate(
         await state.resolve(matched, facts, source.resources, trace)
         await source.run()
         before = len(trace or ())
-        decision = decide(policy, call, facts, trace)
+        decision = await compute(matched.is_large, decide, policy, call, facts, trace)
         if decision.needs_more:
             await source.counters_and_machines(decision)
             del (trace or [])[before:]
-            decision = decide(policy, call, facts, trace)
+            decision = await compute(matched.is_large, decide, policy, call, facts, trace)
     except Exception as error:
         return matched.judged(facts, decision=decision, stop=error)
     judged = matched.judged(facts, decision=decision, is_decided=True)

@@ -30,6 +30,7 @@ class Kept(Struct):
     machines: list[Machine]
     steps: list[tuple[MachineId, int, int]]
     shares: list[tuple[str, str, str, float | None, int]]
+    callers_run: str = ""  # see `Account.run`
 
     @property
     def when_held(self) -> dict[Ref, Watched]:
@@ -60,6 +61,7 @@ def keep(
         machines=list(plan.facts.machines.values()),
         steps=list(map(astuple, plan.decision.steps)),
         shares=list(map(astuple, plan.decision.shares)),
+        callers_run=plan.account.run,
     )
     tx.keep_while_open(ctx.vault.put(keys.request(plan.call.id), kept, body=body or b""))
 

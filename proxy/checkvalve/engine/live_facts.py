@@ -81,4 +81,4 @@ class LiveFacts:
         if claim.is_resend:
             return []
         same_intent = await duplicates.same_intent(self._ctx, self._matched, claim, decision)
-        return [claim.repeat, *same_intent] if claim.repeat else same_intent
+        return [*filter(None, [claim.repeat]), *claim.doubts, *same_intent]

@@ -28,7 +28,7 @@ from checkvalve.engine.ports import Client, NotSent
 from checkvalve.engine.refusing import refuse
 from checkvalve.engine.request.parse import new_claim, parse
 from checkvalve.engine.request.routing import find_route
-from checkvalve.engine.retries import repeats
+from checkvalve.engine.retries import repeats, tasks
 from checkvalve.engine.retries.repeats import Ending
 from checkvalve.engine.send import cancelling
 from checkvalve.engine.send.commit import commit
@@ -37,6 +37,8 @@ from checkvalve.engine.send.relay import refusal_reply
 from checkvalve.engine.send.settle import settle
 from checkvalve.engine.stages import Committed, Judged, Matched
 from checkvalve.engine.state.claims import Claim
+from checkvalve.engine.state.hold_quota import HoldQuota
+from checkvalve.engine.upstream import exchanges
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +92,7 @@ async def attempt(
     ctx: Context, matched: Matched, claim: Claim, client: Client, stop: Exception | None = None
 ) -> Ending:
     """Judges a call, and refuses, holds or sends it. An approved call and a resend start here."""
+    exchanges.caller.set(f"{matched.call.agent}+{matched.call.run}")
     try:
         while True:
             judged = matched.judged(stop=stop) if stop else await _judge(ctx, matched, claim)
@@ -111,7 +114,9 @@ async def attempt(
 
 async def _judge(ctx: Context, matched: Matched, claim: Claim) -> Judged:
     """The live facts queue for each resource's lock before they read it."""
-    return await evaluate(matched, LiveFacts(ctx, matched, claim), claim.record.approved)
+    return await evaluate(
+        matched, LiveFacts(ctx, matched, claim), claim.record.approved, background=ctx.background
+    )
 
 
 async def _store(ctx: Context, plan: Judged, claim: Claim) -> Committed | Exception | None:
@@ -128,7 +133,8 @@ async def _store(ctx: Context, plan: Judged, claim: Claim) -> Committed | Except
             return locks.StartOver()
         if waived := await waivers.apply(ctx, plan, claim):
             return await commit(ctx, plan, claim, waived)
-        await hold(ctx, plan, claim)
+        async with ctx.local(HoldQuota).place(ctx.store, ctx.bounds, claim, plan.call.request):
+            await hold(ctx, plan, claim)
     except Exception as error:
         return await shadow.unchecked(ctx, plan, claim, error) or error
     return None
@@ -143,7 +149,9 @@ async def send(ctx: Context, sent: Committed, client: Client) -> Refusal | NotSe
             forwarded = await forward(ctx, sent, client)
         except NotSent as error:
             return error
+        tasks.began(ctx, sent, forwarded.result)
         await settle(ctx, sent, forwarded.result)
+        await tasks.polled(ctx, sent, forwarded.result)
         return await deliver(ctx, sent, forwarded, client)
     except Exception:
         log.exception("call %s is left to recovery", sent.call.id)

@@ -8,8 +8,8 @@ from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
-from checkvalve.engine.guards import freezes, loops
-from checkvalve.engine.send.settle import return_to_approved, store_outcome
+from checkvalve.engine.guards import freezes, loops, state
+from checkvalve.engine.send.settle import await_new_credential, return_to_approved, store_outcome
 from checkvalve.engine.stages import Judged, Result
 from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import Record
@@ -24,7 +24,8 @@ async def refuse(ctx: Context, judged: Judged, claim: Claim, error: Exception) -
     """Gives the refusal for the agent. Its reason is redacted."""
     if isinstance(error, freezes.MustFreeze):
         error = await _freeze(ctx, judged, error)
-    refusal, record = refusal_for(error, judged.redactor), claim.record
+    refusal = await ctx.background.compute(judged.is_large, refusal_for, error, judged.redactor)
+    record = claim.record
     if refusal.about == record.id:
         return refusal
     ops, claim.counts = claim.counts, []
@@ -39,7 +40,7 @@ async def refuse(ctx: Context, judged: Judged, claim: Claim, error: Exception) -
             ctx.background.spawn(ctx.store.commit(ops))
     elif not isinstance(error, StoreError):
         event = record.event("refused", ctx.store.now(), Redacted(refusal.reason))
-        judged.describe(event, record)
+        await ctx.background.compute(judged.is_large, judged.describe, event, record)
         event.verdict, event.about, event.repeats = refusal.verdict, refusal.about, refusal.repeats
         ops.append(record.log(event))
         if event.earlier:
@@ -89,6 +90,8 @@ async def _end(ctx: Context, record: Record, refusal: Refusal, judged: Judged | 
     tx, reason = ctx.ledger.begin(record), Redacted(refusal.reason)
     if record.attempts > 1:
         await store_outcome(ctx, tx, Result(State.UNKNOWN, Redacted(f"No resend: {reason}")))
+    elif record.approved and isinstance(refusal, state.CredentialRefused):
+        await await_new_credential(ctx, record)
     elif record.expires_at and refusal.verdict is Verdict.UNAVAILABLE:
         await return_to_approved(
             ctx, record, min(2.0**record.outages, _LONGEST_OUTAGE_PAUSE), reason
@@ -96,7 +99,7 @@ async def _end(ctx: Context, record: Record, refusal: Refusal, judged: Judged | 
     else:
         event = tx.move(State.REFUSED if record.state is State.CLAIMED else State.FAILED, reason)
         if judged:
-            judged.describe(event, record)
+            await ctx.background.compute(judged.is_large, judged.describe, event, record)
         tx.record.verdict = event.verdict = refusal.verdict
         event.repeats = refusal.repeats
         await ctx.ledger.commit(tx)

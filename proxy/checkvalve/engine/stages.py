@@ -11,8 +11,10 @@ from checkvalve.core.errors import StoreError
 from checkvalve.core.http import Reply, Request
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import Redacted
-from checkvalve.core.verdicts import Decision, Facts, Finding, MachineId, Verdict
+from checkvalve.core.verdicts import Belief, Decision, Facts, Finding, MachineId, Ref, Verdict
 from checkvalve.engine.context import Context
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.accounts import Account
 from checkvalve.engine.state.records import NO_REASON, Record
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.eventlog.events import CallEvent, SummaryUse, Unenforced
@@ -42,6 +44,15 @@ class Repeat(Finding):
     repeats: str = ""
 
 
+class Names(NamedTuple):
+    """What leads to an equal call, beside the fingerprint. Each is empty where it adds nothing."""
+
+    released: str = ""  # the fingerprint that a released version gives this call
+    is_shared: bool = False  # it gives that one to different calls too
+    first_round: str = ""  # the fingerprint of the call before the upstream asked its question
+    content: str = ""  # equal whatever the credential
+
+
 @dataclass(frozen=True, kw_only=True)
 class Matched:
     """A request that has been read, with the action that the policy has for it."""
@@ -53,6 +64,8 @@ class Matched:
     action: Action  # says how the request as a whole is deduplicated and settled
     payload: Payload
     message: Message
+    account: Account = field(default_factory=Account)
+    names: Names = field(default_factory=Names)
     views: list[ResourceView] = field(default_factory=list)
     guards: tuple["Guard", ...] = ()
     stored: Mapping[str, Entry | None] = field(default_factory=dict)  # at the guards' keys
@@ -87,6 +100,10 @@ class Matched:
         return not isinstance(self.call.request.body, bytes) and not self.payload.is_digested
 
     @property
+    def is_large(self) -> bool:
+        return self.payload.is_large
+
+    @property
     def is_protocol_only(self) -> bool:
         """Such as MCP's `initialize`, or the cancelling of a call."""
         return all(call.operation and call.operation.plumbing for call in self.calls)
@@ -116,6 +133,7 @@ class Judged(Matched):
 
     facts: Facts
     decision: Decision = field(default_factory=lambda: Decision(Verdict.ALLOWED))
+    nearby: dict[Ref, Belief] = field(default_factory=dict)  # unnamed, and it may change them
     is_decided: bool = False  # the policy had every fact that it needed
     stop: Exception | None = None
     findings: list[Finding] = field(default_factory=list)  # those that no approval covers
@@ -190,6 +208,7 @@ class Result:
     awaited: bool = False  # the agent was still connected
     quiet: bool = False  # see `Proof` for this and the next
     continues: bool = False
+    task: str = ""  # the upstream has taken it on as this task, which is yet to end
     is_stream: bool = False  # its events were inspected one by one
     is_logged: bool = False  # a call that is not tracked has its event already, or gets another
 
@@ -211,7 +230,8 @@ class Result:
 
     def describe(self, event: CallEvent) -> None:
         event.status, event.summary = self.status or None, self.summary_use
-        event.shadow, event.beliefs = event.shadow or self.unenforced, list(self.seen)
+        event.shadow = event.shadow or self.unenforced
+        event.beliefs = [key for key in self.seen if not key.startswith(keys.callers_belief(""))]
         if self.withheld:
             event.verdict, event.reason = Verdict.UNVERIFIED, self.withheld
 

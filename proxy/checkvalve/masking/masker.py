@@ -18,7 +18,6 @@ Found = set[str] | None  # if it is a set, each secret that is masked is added t
 
 _LONGEST_LIST = 200
 _JSON_TEXT = re.compile(r'[\s\[]*\{\s*"')  # such as a form field may hold
-_MAY_HAVE_FIELDS = re.compile(r"[:=<]")
 _SETTING = {"name", "value"}, {"key", "value"}, {"parameterkey", "parametervalue"}
 
 
@@ -61,7 +60,8 @@ class Masker:
     def mask(self, value: Any, *, clip: bool = True, parent: str = "", found: Found = None) -> Any:
         """A copy without secrets. With `clip`, very long texts and lists are cut short too."""
         if isinstance(value, str):
-            value = self._text(value, parent, found) if _MAY_HAVE_FIELDS.search(value) else value
+            may_have_fields = ":" in value or "=" in value or "<" in value
+            value = self._text(value, parent, found) if may_have_fields else value
             more = len(value) - LONGEST_TEXT
             return f"{value[:LONGEST_TEXT]}… {more} more" if clip and more > 0 else value
         if isinstance(value, dict):
@@ -84,6 +84,8 @@ class Masker:
             return self.also(
                 [("variables", v) for v in texts.in_graphql(query, self.hides_below)[1]]
             )
+        if "grant_type" in fields:
+            return self.also([(parent, "code"), (parent, "device_code")])
         if len(fields) == 2 and set(map(str.lower, fields)) in _SETTING:  # as in an `env` list
             name, value = sorted(fields, key=str.lower)
             if isinstance(fields[name], str) and self.hides(fields[name]):

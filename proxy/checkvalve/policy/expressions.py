@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Any
 
 from cel_expr_python import cel
@@ -13,12 +14,15 @@ from cel_expr_python.ext import ext_lists, ext_math, ext_optional, ext_strings
 from checkvalve.core.call import Scope
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.values import Repeated, as_text, canonical
-from checkvalve.policy import cel_text, functions
+from checkvalve.policy import cel_text, functions, mixed_types
 from checkvalve.policy.cel_text import Reads
 
 REQUEST_NAMES = ("args", "path", "query", "body", "headers")
 
-_NOT_FOR_CEL = re.compile("[\0\ud800-\udfff]")
+# The runtime keeps a copy of the result so far for each item, so 10,000 would take gigabytes.
+_BUILDS_LISTS, _LONGEST_MAPPED = re.compile(r"\.\s*(map|filter)\s*\("), 1500
+_MISMATCH = "No matching overloads found"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class CompileError(Exception):
@@ -48,16 +52,25 @@ class Language:
 
     def __init__(self, names: Sequence[str], resources: Sequence[cel.FunctionDecl] = ()) -> None:
         self.names = tuple(names)
-        self._environment = cel.NewEnv(
-            variables=dict.fromkeys(names, cel.Type.DYN),
+        self._resources = resources
+        self._environment = self._new_environment()
+
+    def _new_environment(self, config: Any = None, *more: cel.FunctionDecl) -> cel.Env:
+        return cel.NewEnv(
+            config=config,
+            variables=dict.fromkeys(self.names, cel.Type.DYN),
             extensions=[
                 ext_optional.ExtOptional(),
                 ext_strings.ExtStrings(),
                 ext_lists.ExtLists(),
                 ext_math.ExtMath(),
             ],
-            functions=[*functions.helpers(), *resources],
+            functions=[*functions.helpers(), *self._resources, *more],
         )
+
+    @cached_property
+    def for_mixed_types(self) -> cel.Env:
+        return self._new_environment(mixed_types.config(), *mixed_types.operators())
 
     def compile(self, source: str | float, *, condition: bool = False) -> "Expression":
         text = source.strip() if isinstance(source, str) else json.dumps(source)
@@ -69,16 +82,16 @@ class Language:
             raise CompileError(problem) from None
         if condition and program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
             raise CompileError("a condition must be true or false")
-        return Expression(text, program, self.names)
+        return Expression(text, program, self)
 
 
 class Expression:
-    def __init__(self, source: str, program: cel.Expression, names: Sequence[str]) -> None:
-        self.source = source
-        self.reads = cel_text.reads(source, names)
+    def __init__(self, source: str, program: cel.Expression, language: Language) -> None:
+        self.source, self._language = source, language
+        self.reads = cel_text.reads(source, language.names)
         # Also what only seems to be named, inside a string: a field left out would read as absent.
         self._given = cel_text.reads(source, self.reads, also_in_strings=True)
-        self._program = program
+        self._program, self._builds_lists = program, bool(_BUILDS_LISTS.search(source))
 
     def __str__(self) -> str:
         return " ".join(self.source.split())
@@ -107,14 +120,30 @@ class Expression:
                 if name in REQUEST_NAMES:
                     raise
                 raise self.failure(str(problem)) from None
+            if (
+                self._builds_lists
+                and name in (*REQUEST_NAMES, "vars")
+                and _has_long_list(data[name])
+            ):
+                raise self.failure(
+                    f"`map` and `filter` have a limit of {_LONGEST_MAPPED:,} items of a request, "
+                    "which cannot be raised; send fewer, or use `all`, `exists` or `schema`"
+                )
         try:
             result = self._program.eval(data=data)
             value = result.plain_value()
+            if type(value) is str and result.type() == cel.Type.ERROR and _MISMATCH in value:
+                result = self._for_mixed_types.eval(data=data)
+                value = result.plain_value()
             if type(value) is str and result.type() == cel.Type.ERROR:
                 raise ValueError(value)
             return _as_json(value)
         except (RuntimeError, ValueError, TypeError) as error:
             raise self.failure(_readable(str(error))) from None
+
+    @cached_property
+    def _for_mixed_types(self) -> cel.Expression:
+        return self._language.for_mixed_types.deserialize(self._program.serialize())
 
     def holds(self, scope: Scope) -> bool:
         value = self.value(scope)
@@ -149,7 +178,7 @@ def _for_cel(value: Any, name: str) -> Any:
     """The runtime takes no subclass, not even of `str`."""
     if isinstance(value, str):
         # The runtime cuts text at NUL, which would change what `endsWith` and the like say.
-        if _NOT_FOR_CEL.search(value):
+        if "\0" in value or (not value.isascii() and _SURROGATE.search(value)):
             raise Unreadable(f"`{name}` holds a NUL character or text that is not Unicode.")
         return str(value)
     if isinstance(value, int):
@@ -164,6 +193,13 @@ def _for_cel(value: Any, name: str) -> Any:
     elif isinstance(value, Failed):
         raise value.error
     return value
+
+
+def _has_long_list(value: Any) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return len(value) > _LONGEST_MAPPED or any(map(_has_long_list, items))
 
 
 def _as_json(value: Any) -> Any:
@@ -188,6 +224,11 @@ def _readable(message: str) -> str:
         return f"there is no field `{missing[1]}`"
     if mismatch := re.match(r"No matching overloads found : (.*)", message):
         return f"these types do not fit: {mismatch[1].replace('null_type', 'null')}"
+    if "Iteration budget exceeded" in message:
+        return (
+            "it passes CEL's limit of 10,000 steps through lists, which cannot be raised; send "
+            "fewer items at a time, or check them with `schema`"
+        )
     if "SELECT to non-message" in message:
         return "it takes a field of something that is null or no map"
     if "Unimplemented type" in message:

@@ -3,7 +3,9 @@
 The runtime picks an overload by each argument's concrete type, so each combination is declared.
 """
 
+import base64
 import itertools
+import json
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -14,6 +16,7 @@ from cel_expr_python import cel
 from checkvalve.core.verdicts import Ref
 
 MOST_PARAMS = 6
+_LONGEST_JSON = 256 * 1024
 
 _T = cel.Type
 _JSON_TYPES = (_T.NULL, _T.BOOL, _T.INT, _T.DOUBLE, _T.STRING, _T.LIST, _T.MAP)
@@ -45,11 +48,47 @@ def _pick(source: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
     return {key: source[key] for key in keys if key in source}
 
 
+def _from_base64(text: str) -> str:
+    """Also the form for URLs, and without padding, as in a JWT."""
+    bare = text.rstrip("=")
+    try:
+        decoded = base64.b64decode(bare + "=" * (-len(bare) % 4), b"-_", validate=True).decode()
+    except ValueError:
+        raise ValueError("base64.decode() takes UTF-8 text in base64") from None
+    if "\0" in decoded:  # the runtime would cut the text there
+        raise ValueError("base64.decode() found a NUL character")
+    return decoded
+
+
+def _from_json(text: str) -> Any:
+    def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            raise ValueError
+        return found
+
+    def number(digits: str) -> int | float:
+        value = int(digits) if digits.lstrip("-").isdecimal() else float(digits)
+        if not abs(value) < 2**63:  # also NaN
+            raise ValueError
+        return int(value) if value % 1 == 0 else value
+
+    try:
+        if len(text) > _LONGEST_JSON or "\\u0000" in text:
+            raise ValueError
+        numbers = dict.fromkeys(("parse_int", "parse_float", "parse_constant"), number)
+        return json.JSONDecoder(object_pairs_hook=fields, **numbers).decode(text)  # type: ignore[arg-type]
+    except (ValueError, RecursionError):
+        limit = f"of at most {_LONGEST_JSON} characters"
+        raise ValueError(f"json.decode() takes JSON {limit}, with no field given twice") from None
+
+
 def helpers() -> list[cel.FunctionDecl]:
     return [
         _declare("sum", [[_T.LIST]], _sum),
         _declare("coalesce", itertools.product(_JSON_TYPES, repeat=2), _coalesce),
         _declare("pick", [[_T.MAP, _T.LIST]], _pick),
+        _declare("base64.decode", [[_T.STRING]], _from_base64),
+        _declare("json.decode", [[_T.STRING]], _from_json),
     ]
 
 

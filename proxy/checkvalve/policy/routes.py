@@ -9,12 +9,15 @@ from urllib.parse import unquote
 
 from checkvalve.core.address import Segments
 from checkvalve.core.call import Operation
+from checkvalve.policy.patterns import search
 
 READ_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _METHODS = READ_METHODS | {"POST", "PUT", "PATCH", "DELETE", "ANY", "QUERY", "TRACE"}
 _METHODS |= {"COPY", "MOVE", "MKCOL", "LOCK", "UNLOCK", "PROPFIND", "PROPPATCH", "PURGE", "REPORT"}
 PROTOCOLS = ("mcp", "graphql", "aws")
 PARAMETER = re.compile(r"(?<!\$)\{([A-Za-z_][A-Za-z0-9_-]*)(\.\.\.)?\}")
+
+_SHORT = 64
 
 T = TypeVar("T")
 
@@ -90,7 +93,15 @@ class Pattern:
             return None
         values: list[str] = []
         for matcher, segment in zip(self._matchers, segments, strict=True):
-            if not (found := matcher.fullmatch(segment)):
+            # With several wildcards in one segment, `re` would try every way to split a long one.
+            if (
+                len(segment) > _SHORT
+                and matcher.pattern.count(".+") + matcher.pattern.count(".*") > 1
+            ):
+                found = search(f"(?is)^{matcher.pattern}$", segment)
+            else:
+                found = matcher.fullmatch(segment)
+            if not found:
                 return None
             values += found.groups()
         return dict(zip(self.names, values, strict=True))

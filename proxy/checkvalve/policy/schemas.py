@@ -9,11 +9,11 @@ from typing import Any
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
-from referencing import Registry
 
 from checkvalve.core.values import ABSENT, canonical, dig, shown
 from checkvalve.policy.document import Path
 from checkvalve.policy.shape import suggestion
+from checkvalve.policy.validating import Validator
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _NESTED_SCHEMAS = (
@@ -51,8 +51,7 @@ def build_validator(schema: Any) -> Any:
     if mistakes := list(_mistakes(schema, kind)):
         mistakes[0].others = mistakes[1:]
         raise mistakes[0]
-    # An empty registry: a reference is never fetched from the network.
-    return kind(schema, registry=Registry())
+    return Validator(schema, kind)
 
 
 def _mistakes(schema: Any, kind: Any) -> Iterator[SchemaMistake]:
@@ -147,15 +146,14 @@ def _subschemas(schema: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]
 
 def broken_keyword(validator: Any, value: Any) -> str | None:
     """In the schema's own words, so that it shows nothing of the value."""
-    error = best_match(validator.iter_errors(value))
+    error = best_match(validator.errors(value))
     return None if error is None else ".".join(map(str, error.absolute_schema_path)) or "false"
 
 
 def why_unfit(validator: Any, args: Any, shown_args: Callable[[], Any]) -> str:
     """The field and the rule that it breaks, with its value as it is in the redacted arguments."""
-    if validator.is_valid(args):
+    if (error := best_match(validator.errors(args))) is None:
         return ""
-    error = best_match(validator.iter_errors(args))
     field, value = ".".join(map(str, error.absolute_path)), shown_args()
     for step in error.absolute_path:
         value = value[step] if isinstance(value, dict | list) else value

@@ -42,6 +42,8 @@ def _problem(policy: Policy, facts: Facts, ref: Ref, value: Any) -> str:
     if ref in facts.when_held and (found := changes(resource, facts.when_held[ref], now, masker)):
         return f"changed while this call was held: {'; '.join(found)}"
     if belief and (found := changes(resource, belief.watched, now, masker)):
+        if belief.is_borrowed:
+            return "differs from what this run read under another credential"
         return f"changed since you read it: {'; '.join(found)}"
     if resource.must_read is not None:
         if belief is None:

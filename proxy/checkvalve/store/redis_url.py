@@ -55,6 +55,8 @@ def _connect(url: str) -> Target:
         "socket_keepalive": True,
         "protocol": 2,
     }
+    if scheme == "unix":
+        del common["socket_keepalive"]  # an option of TCP
     if not watched:
         plain = f"{scheme}://{user}{at}{parts.netloc}{parts.path}?{urlencode(query)}"
         client = Redis.from_url(plain, **common)

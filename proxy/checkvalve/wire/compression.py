@@ -22,7 +22,10 @@ _MOST_FRAMES = 1000  # each one copies the rest of the body
 
 
 def too_large(limit: int) -> TooLarge:
-    return TooLarge(f"The body is larger than the {limit} bytes that Checkvalve inspects.")
+    return TooLarge(
+        f"The body is larger than the {limit} bytes that Checkvalve inspects; "
+        "--max-body raises that."
+    )
 
 
 def encodings(headers: Headers) -> list[str]:

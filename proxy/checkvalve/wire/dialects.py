@@ -41,6 +41,8 @@ _WORDING = {
 
 def message(refusal: Refusal, call_id: str) -> str:
     what, next_step = _WORDING[refusal.verdict]
+    if refusal.status == 401:
+        what, next_step = f"{_NOT_SENT}: its credential was refused", "Renew it, and try again."
     reason = refusal.reason.strip()
     if not reason.endswith((".", "!", "?")):
         reason += "."
@@ -97,8 +99,10 @@ def render(
     refusal: Refusal, call_id: str, dialect: str = "generic", asked: Message = PLAIN
 ) -> Reply:
     """A protocol's own shape comes before the API's."""
-    if reply := asked.refusal(refusal, message(refusal, call_id)):
-        return reply
-    headers = Headers({"Content-Type": "application/json", "Cache-Control": "no-store"})
-    body = _DIALECTS[dialect](refusal, message(refusal, call_id), headers)
-    return Reply(refusal.status, headers, compact(body).encode())
+    text = message(refusal, call_id)
+    if not (reply := asked.refusal(refusal, text)):
+        headers = Headers({"Content-Type": "application/json", "Cache-Control": "no-store"})
+        body = _DIALECTS[dialect](refusal, text, headers)
+        reply = Reply(refusal.status, headers, compact(body).encode())
+    reply.headers.update(refusal.headers)
+    return reply

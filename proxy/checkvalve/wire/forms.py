@@ -12,9 +12,9 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.http import parse_options_header
 from werkzeug.sansio import multipart
 
-from checkvalve.core.errors import TooLarge, Unreadable
+from checkvalve.core.errors import Unreadable
 from checkvalve.core.values import Repeated, as_text
-from checkvalve.wire.jsontext import given_twice, too_deep
+from checkvalve.wire.jsontext import given_twice, too_deep, too_many
 
 Pairs = list[tuple[str, Any]]
 
@@ -42,10 +42,10 @@ def decode_text(data: bytes, charset: str) -> str:
         ) from None
 
 
-def parse_form(data: bytes, charset: str = "utf-8") -> Pairs:
+def parse_form(data: bytes, charset: str = "utf-8", most: int = MOST_FIELDS) -> Pairs:
     """Bytes that are not text become lone surrogates, which no expression can read."""
-    if data.count(b"&") >= MOST_FIELDS:
-        raise TooLarge(f"The request has more than {MOST_FIELDS} fields.")
+    if data.count(b"&") >= most:
+        raise too_many("fields", most)
     if decode_text(b"&=", charset) != "&=":
         raise Unreadable(f"A form cannot be in the charset {charset[:40]!r}.")
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from checkvalve.core.values import Repeated
+from checkvalve.policy.patterns import search
 from checkvalve.policy.schemas import resolve
 from checkvalve.wire.forms import Echoed
 from checkvalve.wire.jsontext import given_twice, number
@@ -57,7 +58,7 @@ def _types(branches: list[dict[str, Any]]) -> set[str]:
 
 def _for_field(schema: dict[str, Any], name: str) -> list[Any]:
     patterns = schema.get("patternProperties", {})
-    found = [child for pattern, child in patterns.items() if re.search(pattern, name)]
+    found = [child for pattern, child in patterns.items() if search(pattern, name)]
     if name in schema.get("properties", ()):
         found.append(schema["properties"][name])
     return found or [schema.get("additionalProperties")]

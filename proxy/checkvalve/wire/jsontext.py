@@ -16,7 +16,9 @@ class Rounded(float):
 
 
 def too_deep(limit: int) -> TooLarge:
-    return TooLarge(f"The request is nested more than {limit} levels deep.")
+    return TooLarge(
+        f"The request is nested more than {limit} levels deep; --max-depth raises that."
+    )
 
 
 def given_twice(name: str) -> Unreadable:
@@ -57,7 +59,27 @@ _decode = json.JSONDecoder(
 ).decode
 
 
-def parse_json(text: str, depth: int) -> Any:
+def too_many(what: str, limit: int) -> TooLarge:
+    return TooLarge(f"The request has more than {limit} {what}; --max-values raises that.")
+
+
+def _has_more_values(text: str, limit: int) -> bool:
+    """Without building them: a few bytes of text make a hundred of memory."""
+
+    def count(part: str) -> int:
+        return part.count(",") + part.count("[") + part.count("{")
+
+    if len(text) <= limit or count(text) <= limit:
+        return False
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    if unescaped.count('"') > 4 * limit:  # a value has at most a name and a text
+        return True
+    return count("".join(unescaped.split('"')[::2])) > limit
+
+
+def parse_json(text: str, depth: int, values: int = 0) -> Any:
+    if values and _has_more_values(text, values):
+        raise too_many("JSON values", values)
     try:
         value = _decode(text.removeprefix("\ufeff"))
     except RecursionError:

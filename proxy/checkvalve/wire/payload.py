@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from werkzeug.http import parse_options_header
 
@@ -26,6 +27,7 @@ _LOOSE_LABELS = ("", "text/plain", FORM)
 _JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _FORM_START = re.compile(rb"[\w.%\[\]-]+=")
 _FIELDS_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:\{|\Z)|" + _FORM_START.pattern)
+_LARGE = 4096
 _METHOD_HEADERS = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
 # Two requests with one body still do different things if these differ.
 _MEANINGFUL_HEADERS = (
@@ -84,6 +86,14 @@ def header_map(headers: Headers) -> dict[str, str]:
     return merged
 
 
+def is_large(request: Request) -> bool:
+    """Working on it may take long. Compression and GraphQL's fragments make much of little."""
+    body = request.body if isinstance(request.body, bytes) else b""
+    if len(body) + len(request.target) > _LARGE or (body and "Content-Encoding" in request.headers):
+        return True
+    return b"fragment" in body or b"\\u00" in body or "fragment" in unquote(request.query)
+
+
 class Payload:
     """A body that cannot be read is no error until a policy asks for what is in it."""
 
@@ -93,6 +103,7 @@ class Payload:
         self._kind: Literal["json", "form", "opaque"] = "opaque"
         self._content = request.body if isinstance(request.body, bytes) else b""
         self._digested, self.is_digested = digested, digested is not None
+        self.is_large = is_large(request)
         self._charset = "utf-8"
         self._json: Any = None
         self._problem: Unreadable | None = None
@@ -118,13 +129,21 @@ class Payload:
         if is_json(label) or (label in _LOOSE_LABELS and _JSON_OBJECT.match(content)):
             if label == FORM and b"&" in content and b"=" in content:
                 raise Unreadable("The body can be read as JSON or as a form; correct Content-Type.")
-            self._json = _json(content, options, self._bounds)
+            self._json = _json(content, options, self._bounds, self._bounds.values)
             self._kind = "json"
         elif label == FORM or (not label and _FORM_START.match(content)):
-            self.form, self._kind = forms.parse_form(content, self._charset), "form"
+            self.form, self._kind = (
+                forms.parse_form(content, self._charset, self._bounds.values),
+                "form",
+            )
         elif label == MULTIPART:
             self.form = forms.parse_multipart(content, options.get("boundary", ""))
             self._kind = "form"
+
+    @property
+    def json(self) -> Any:
+        """The body, if it is JSON that can be read."""
+        return self._json
 
     def method_overrides(self) -> list[str]:
         headers = self._request.headers
@@ -257,10 +276,10 @@ def _without(value: Any, dropped: list[list[str]]) -> Any:
     return kept
 
 
-def _json(content: bytes, options: dict[str, str], bounds: Bounds) -> Any:
+def _json(content: bytes, options: dict[str, str], bounds: Bounds, values: int = 0) -> Any:
     """With no label, the charset is the one that a server's json.loads would take."""
     charset = options.get("charset") or json.detect_encoding(content)
-    return parse_json(forms.decode_text(content, charset), bounds.depth)
+    return parse_json(forms.decode_text(content, charset), bounds.depth, values)
 
 
 def reply_data(reply: Reply, bounds: Bounds) -> tuple[Any, bool]:

@@ -38,6 +38,7 @@ def http_read(
     request.headers.setdefault("Accept", "application/json")
     request.headers.setdefault("User-Agent", "checkvalve")
     request.headers["Cache-Control"] = "no-cache"
+    tokens = [(name, value) for name, value in tokens if not _has_parameter(read.path, name)]
     if query := encode_form({**dict(tokens), **read.query}):
         request.target += ("&" if "?" in request.target else "?") + query
     if read.json is not None:
@@ -48,6 +49,10 @@ def http_read(
         request.body = encode_form(read.form).encode()
     set_length(request)
     return request
+
+
+def _has_parameter(target: str, name: str) -> bool:
+    return f"?{name}=" in target or f"&{name}=" in target
 
 
 def set_length(request: Request) -> None:

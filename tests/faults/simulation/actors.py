@@ -10,6 +10,7 @@ from checkvalve.core.errors import StoreError
 from checkvalve.core.http import VERDICT_HEADER, Headers, Request
 from checkvalve.core.lifecycle import State
 from checkvalve.engine.admin.review import WrongState
+from tests.faults.simulation import protocols
 from tests.faults.simulation.clock import EPOCH
 from tests.faults.simulation.history import ATTEMPT, Attempt, Intent
 from tests.faults.simulation.policy import ORIGIN, STEPS, route_of
@@ -28,7 +29,8 @@ def make_scripts(rng, plan):
         for _ in range(rng.choice(plan.intents)):
             action, amount = rng.choice(plan.actions), rng.choice(plan.amounts)
             intent = Intent(f"i{len(made)}", action, rng.choice(plan.sources), amount)
-            if made and rng.random() < 0.35:
+            # Nothing links two runs' opaque tokens.
+            if made and plan.extras.tokens != "opaque" and rng.random() < 0.35:
                 intent = rng.choice(made)
                 if intent.action == "refund" and rng.random() < 0.4:
                     intent = replace(intent, amount=intent.amount + 1)
@@ -58,7 +60,7 @@ def _through_the_workflow(rng, plan):
 
 
 class Connection:
-    """The engine's `Client`. Every simulated reply is small, and so comes whole."""
+    """The engine's `Client`."""
 
     def __init__(self, world, attempt):
         self._world = world
@@ -69,6 +71,7 @@ class Connection:
     async def send(self, reply):
         if not self.connected:
             return False
+        reply = protocols.unwrap_reply(reply)
         attempt, verdict = self._attempt, reply.headers[VERDICT_HEADER]
         attempt.answered, attempt.status = self._world.loop.time(), reply.status
         attempt.verdict = verdict
@@ -76,6 +79,16 @@ class Connection:
         self._world.promises.on_answer(attempt, reply)
         self.verdict.set_result(verdict)
         return True
+
+    async def begin(self, head):
+        self._begun = replace(head, body=b"")
+
+    async def write(self, piece):
+        self._begun.body += piece
+        return self.connected
+
+    async def end(self, piece):
+        return await self.write(piece) and await self.send(self._begun)
 
     def abort(self):
         self.connected = False
@@ -87,6 +100,7 @@ class Agent:
         self._rng = world.rng
         self.name = name
         self._script = script
+        self._generation = 0
 
     async def work(self):
         rng, plan = self._rng, self._world.plan
@@ -112,6 +126,11 @@ class Agent:
         for path in intent.resources:
             await self._request(None, "GET", path, {}, b"")
         await asyncio.sleep(self._rng.uniform(0, 0.3))
+        self._refresh()
+
+    def _refresh(self):
+        if self._world.plan.extras.tokens and self._world.faults.chance(0.5):
+            self._generation += 1
 
     async def _write(self, intent, tries=1000):
         rng, body = self._rng, json.dumps(vars(intent)).encode()
@@ -124,6 +143,7 @@ class Agent:
             verdict = await self._request(intent, *route_of(intent.action), headers, body)
             if verdict in DEFINITE:
                 break
+            self._refresh()
             await asyncio.sleep(rng.uniform(0, min(0.5 * 3**number, 12)))
         return verdict
 
@@ -132,8 +152,13 @@ class Agent:
         world = self._world
         attempt = Attempt(f"t{len(world.history.attempts)}", self.name, intent, world.loop.time())
         world.history.attempts[attempt.name] = attempt
-        headers = Headers({**headers, "Authorization": "Bearer k", ATTEMPT_HEADER: attempt.name})
+        extras = world.plan.extras
+        headers = Headers({**headers, ATTEMPT_HEADER: attempt.name})
+        headers["Authorization"] = (
+            f"Bearer {protocols.token(extras.tokens, self.name, self._generation)}"
+        )
         request = Request(method, ORIGIN, path, headers, body)
+        request = protocols.wrap_request(extras.protocol, request, attempt.name)
         connection, replica = Connection(world, attempt), await world.pick_replica()
         what = vars(intent).values() if intent else ("GET", path)
         world.note(self.name, attempt.name, "to", replica.name, *what)
@@ -178,7 +203,10 @@ class Reviewer:
 
     async def _decide(self, review, item):
         world, call = self._world, item.id
-        if world.rng.random() < self._plan.approves:
+        if "But for its credential" in item.reason:
+            if world.promises.has_effect(item.args["ref"]):
+                await review.deny(call, "reviewer", "")
+        elif world.rng.random() < self._plan.approves:
             world.note("reviewer approves", call)
             world.history.approved.setdefault(call, world.loop.time())
             await review.approve(call, "reviewer", "")

@@ -27,7 +27,11 @@ class Audit:
     def after_move(self, call, place):
         if place == CLAIM:
             return
-        if place not in TRANSITIONS:
+        # An effect that outran its call's `failed` raises an item, which begins as unknown.
+        is_raised = place == (State.CLAIMED, State.UNKNOWN) and any(
+            map(self._world.promises.excused, self._world.history.effects)
+        )
+        if place not in TRANSITIONS and not is_raised:
             self._world.fail(LIFECYCLE, f"{call} went {name_of(place)}")
         if place[1] in (State.HELD, State.UNKNOWN) and call not in self._members(keys.QUEUE):
             self._world.fail(STUCK, f"{call} is {place[1]}, and not in the queue")

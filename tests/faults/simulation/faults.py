@@ -164,6 +164,30 @@ def _leading_to(place):
     }.get(place, {})
 
 
+VARIED = 10**9  # the seeds from here on have MCP, GraphQL or changing tokens
+_VARIANTS = [
+    Extras(protocol=protocol, tokens=tokens)
+    for protocol, tokens in itertools.product(("", "mcp", "graphql"), ("", "opaque", "jwt"))
+]
+_QUEUE = {  # writes that wait behind an unknown one
+    "actions": ("edit",),
+    "amounts": (10,),
+    "looks": 0.0,
+    "fates": _NO_CLEAR_ANSWER,
+    "write_faults": 0.6,
+    "intents": (3,),
+    "starts": (8,),
+    "reviewer_starts": 5.0,
+}
+
+
+def _varied(seed, plan):
+    extras = _VARIANTS[seed % len(_VARIANTS)]
+    if extras.tokens:  # after a denial or an answer, a call under a new opaque token is a new one
+        return replace(plan, extras=extras, amounts=(10, 10, 30, 45), repeats=0.0)
+    return replace(plan, extras=extras, **({} if extras.protocol else _QUEUE))
+
+
 def make_plan(seed, rng):
     """Most kinds of fault are off in any one schedule, so that the others go deep."""
     plan = Plan(
@@ -180,7 +204,9 @@ def make_plan(seed, rng):
     place, side, kind = AIMS[aim]
     directed = _leading_to(place) if lap % 2 == 0 else {}
     plan = replace(plan, **(directed or rng.choice(_THEMES)))
-    if _has_extras(seed):
+    if seed >= VARIED:
+        plan = _varied(seed, plan)
+    elif _has_extras(seed):
         plan = replace(plan, extras=rng.choice(_EXTRAS), intents=(1, 2, 3))
         if plan.extras.limits and not directed and rng.random() < 0.5:
             plan = replace(plan, **_RUSH)

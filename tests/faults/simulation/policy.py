@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 from dataclasses import dataclass
 
 from checkvalve.policy.loader import load
@@ -164,6 +165,8 @@ class Extras:
     limits: tuple = ()
     workflow: bool = False
     release: str = "send"
+    protocol: str = ""  # in which the agents make their POSTs: "mcp" or "graphql"
+    tokens: str = ""  # how they refresh their credentials: "opaque" or "jwt"
 
 
 def resources_of(action, source):
@@ -189,4 +192,6 @@ def policy(extras):
     if extras.workflow:
         parts["workflows"] = {WORKFLOW: _WORKFLOW}
     text = _TEXT + "".join(f"{key}: {json.dumps(value)}\n" for key, value in parts.items())
+    if extras.protocol:
+        text = re.sub(r"match: POST /(\w+)", rf"match: {extras.protocol} \1", text)
     return load([Source("bank.yaml", text.encode())])

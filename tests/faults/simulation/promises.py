@@ -12,6 +12,7 @@ TWICE = "never twice"
 STALE = "never stale"
 PAST_POLICY = "never past the policy"
 UNRECORDED = "never unrecorded"
+OUT_OF_ORDER = "writes to one resource keep their order"
 UNTRUE = "never an untrue outcome"
 
 # Where a promise ends. A schedule that meets one of these counts it, and does not fail.
@@ -36,6 +37,7 @@ class Promises:
         self._refetched(send)
         self._as_believed(send)
         self._allowed(send)
+        self._in_order(send)
 
     def before_effect(self, send):
         self._first_of_its_intent(send)
@@ -137,6 +139,20 @@ class Promises:
         return read.attempt.intent is None or any(
             send.attempt is read.attempt and send.left < read.at for send in self._history.sends
         )
+
+    def _in_order(self, send):
+        """A write that was told to wait behind another goes before any that came after that."""
+        attempt, extras, sends = send.attempt, self._world.plan.extras, self._history.sends
+        may_wait_for_a_person = send.intent.amount > HELD_ABOVE or extras.limits or extras.tokens
+        if attempt.verdict != "held" or may_wait_for_a_person or extras.release != "send":
+            return
+        if any(other.call == send.call for other in sends):
+            return
+        first_sends = {other.call: other for other in reversed(sends)}.values()
+        for other in first_sends:
+            is_later = other.attempt.began > attempt.answered
+            if is_later and set(other.intent.resources[:1]) & set(send.intent.resources[:1]):
+                self._fail(OUT_OF_ORDER, f"{other.attempt.name} went before {attempt.name}")
 
     def _allowed(self, send):
         intent, name, history = send.intent, send.attempt.name, self._history

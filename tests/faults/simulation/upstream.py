@@ -10,6 +10,7 @@ from tests.faults.simulation.clock import EPOCH
 from tests.faults.simulation.faults import SEND
 from tests.faults.simulation.history import CALL, Read, Send
 from tests.faults.simulation.policy import ACCOUNTS, SETTLE, TIMEOUT
+from tests.faults.simulation.protocols import Stream
 
 # Checkvalve's own reads carry it too, which tells the upstream whom they are for.
 ATTEMPT_HEADER = "User-Agent"
@@ -129,6 +130,8 @@ class Network:
         if "lost" in fate or fate == "lands later":
             raise Broken("the connection was closed")
         status, data = await answer
+        if request.path in ("/mcp", "/graphql") and status == 200 and fate != "5xx after":
+            return Stream(request, data, fate == "cut")
         return Response(*((500, {}) if fate == "5xx after" else (status, data)), fate == "cut")
 
     async def _leave(self, send, fate):

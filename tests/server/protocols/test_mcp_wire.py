@@ -98,7 +98,9 @@ def test_headers_must_agree_with_the_body(api, agent):
     answer_with(api, echo)
     for headers in ({"Mcp-Name": "wipe"}, {"Mcp-Method": "ping"}, {"Mcp-Param-Zone": "eu"}):
         response = agent.post("/mcp", json=call("note", zone="ü"), headers=MODERN | headers)
-        assert (verdict(response), "disagrees" in text_of(response)) == ("invalid", True)
+        error = response.json()["error"]
+        assert (verdict(response), response.status_code, error["code"]) == ("invalid", 400, -32020)
+        assert "disagrees" in error["message"]
     agreeing = {"Mcp-Name": "note", "Mcp-Method": "tools/call", "Mcp-Param-Zone": "=?base64?w7w=?="}
     assert verdict(agent.post("/mcp", json=call("note", zone="ü"), headers=agreeing)) == "allowed"
 

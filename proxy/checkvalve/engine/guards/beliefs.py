@@ -5,7 +5,7 @@ The agent's own reads make beliefs, and its own writes move them.
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -50,19 +50,36 @@ class _Unsaved(Beliefs):
     """From reads that passed while the store was down."""
 
 
-def _keys(matched: Matched, ref: Ref) -> list[str]:
-    """The key by which this call knows a belief; then the one by which other APIs' calls do.
+def _key(matched: Matched, ref: Ref, identity: str | None) -> str:
+    """With no identity, the key for other APIs' calls, which do not carry this one's credential."""
+    call, account = matched.call, identity and [identity, matched.base.site]
+    return keys.belief(digest(call.run, call.agent, account, ref.api, ref.resource, ref.params))
 
-    The second has no account, as those calls do not carry this API's credential.
-    """
-    call = matched.call
-    accounts = [[call.identity, matched.base.site], None]
-    if ref.api != call.api:
-        del accounts[0]
-    elif len(matched.policy.apis) == 1:
-        del accounts[1]
-    named = ref.api, ref.resource, ref.params
-    return [keys.belief(digest(call.run, call.agent, account, *named)) for account in accounts]
+
+def _callers_key(matched: Matched, ref: Ref, claimed: str = "") -> str:
+    """For whichever credential the run has, or for whichever token that claims this account."""
+    call, account = matched.call, matched.account
+    whose = account.run or call.run, call.agent, account.chosen, claimed, matched.base.site
+    return keys.callers_belief(digest(*whose, ref.api, ref.resource, ref.params))
+
+
+def _own_keys(matched: Matched, ref: Ref) -> list[str]:
+    if ref.api != matched.call.api:
+        return [_key(matched, ref, None)]
+    claimed = filter(None, [matched.account.claimed])
+    return [
+        _key(matched, ref, matched.call.identity),
+        *(_callers_key(matched, ref, name) for name in claimed),
+    ]
+
+
+def _keys(matched: Matched, ref: Ref) -> list[str]:
+    """Every key under which what this call sees is kept."""
+    names = _own_keys(matched, ref)
+    if ref.api == matched.call.api:
+        names.append(_callers_key(matched, ref))
+        names += [_key(matched, ref, None)] if len(matched.policy.apis) > 1 else []
+    return names
 
 
 async def read(ctx: Context, names: Sequence[str]) -> Beliefs:
@@ -76,9 +93,29 @@ async def read(ctx: Context, names: Sequence[str]) -> Beliefs:
 
 
 async def load(ctx: Context, matched: Matched, facts: Facts) -> None:
-    refs = {_keys(matched, ref)[0]: ref for ref in facts.fetched}
-    found = await read(ctx, list(refs))
-    facts.beliefs = {refs[name]: Belief(b.watched, b.read_at, b.call) for name, b in found.items()}
+    facts.beliefs = await believed(ctx, matched, facts.fetched)
+
+
+async def believed(ctx: Context, matched: Matched, refs: Iterable[Ref]) -> dict[Ref, Belief]:
+    """The account's own beliefs. Where it has none, the run's under another credential count."""
+    account, places, beliefs = matched.account, {}, {}
+    for ref in refs:
+        own, borrowed = _own_keys(matched, ref), list[str]()
+        if ref.api == matched.call.api:
+            if account.released not in ("", matched.call.identity):
+                (borrowed if account.is_narrower else own).append(
+                    _key(matched, ref, account.released)
+                )
+            borrowed.append(_callers_key(matched, ref))
+        # Another account's read must not satisfy `must_read`, which then stops the write anyway.
+        places[ref] = own, borrowed if matched.policy.resource(ref).must_read is None else []
+    found = await read(ctx, [name for own, borrowed in places.values() for name in own + borrowed])
+    for ref, (own, borrowed) in places.items():
+        is_own = any(name in found for name in own)
+        if known := [found[name] for name in (own if is_own else borrowed) if name in found]:
+            newest = max(known, key=lambda belief: belief.seen_at)
+            beliefs[ref] = Belief(newest.watched, newest.read_at, newest.call, not is_own)
+    return beliefs
 
 
 def puts(ctx: Context, beliefs: Beliefs) -> list[Op]:
@@ -156,15 +193,17 @@ def _shown(
                 yield ref, item
 
 
-async def _after_write(ctx: Context, sent: Committed, result: Result) -> Beliefs:
+async def after_write(
+    ctx: Context, sent: Committed, result: Result, beliefs: dict[Ref, Belief]
+) -> Beliefs:
     """If the resources cannot be read again, the beliefs stay, and the next write is stale."""
     now, moved = ctx.store.now(), Beliefs()
     try:
-        await state.fetch(ctx, Access.of(sent), sent.facts.beliefs, result.after)
+        await state.fetch(ctx, Access.of(sent), beliefs, result.after)
     except (Refusal, *FAILURES):
         return {}
     reply = result.reply if result.state is State.APPLIED else None
-    for ref, old in sent.facts.beliefs.items():
+    for ref, old in beliefs.items():
         belief = _belief(sent, ref, state.as_left(ctx, sent, ref, result.after, reply), now)
         belief.read_at = old.read_at
         if old.watched is not None and belief.watched is not None:
@@ -179,7 +218,7 @@ async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
     if sent.views and result.reply and result.awaited:
         result.seen = await _from_read(ctx, sent, result.reply)
     elif sent.facts.beliefs and result.state is not State.FAILED:
-        result.moved = await _after_write(ctx, sent, result)
+        result.moved = await after_write(ctx, sent, result, sent.facts.beliefs)
 
 
 def defer(ctx: Context, tx: Transaction, moved: Beliefs) -> None:

@@ -1,16 +1,21 @@
 """Decides whether a write repeats an earlier one.
 
 Three things lead to an earlier call: the fingerprint of an equal request, the client's own
-Idempotency-Key, and the *intent* that the policy's `dedupe.key` gives it.
+Idempotency-Key, and the *intent* that the policy's `dedupe.key` gives it. Under another
+credential, `accounts.lookalikes` does.
 """
+
+import contextlib
+from collections.abc import Mapping
 
 from checkvalve.core import codec
 from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import LOCKING, OPEN, State
 from checkvalve.core.values import Redacted, rough_duration
-from checkvalve.core.verdicts import Decision, Finding, Refusal, Verdict
+from checkvalve.core.verdicts import Decision, Facts, Finding, Refusal, Verdict
+from checkvalve.engine.accounts import lookalikes
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards import locks
+from checkvalve.engine.guards import locks, state
 from checkvalve.engine.stages import Guard, Judged, Matched, Repeat
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.claims import Claim
@@ -18,72 +23,181 @@ from checkvalve.engine.state.ledger import micros
 from checkvalve.engine.state.records import KEEP_MARGIN, Record
 from checkvalve.engine.state.replies import Delivery
 from checkvalve.engine.state.transaction import Transaction
+from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.model import DAY, Dedupe
-from checkvalve.store.base import Entry, Op, Put, unchanged
+from checkvalve.store.base import Conflict, Entry, Op, Put, unchanged
 
 QUICK_REPEAT = 60.0
 
 
-def _client_key(matched: Matched) -> str:
+def claims_of(matched: Matched) -> list[str]:
+    """Its own fingerprint, then the one by which a released replica may find it.
+
+    Where there is none of that kind, its own stands again: a record with a single claim is known
+    to be a released version's, which did not tell all accounts apart.
+    """
+    own, names = matched.call.fingerprint, matched.names
+    return [own, own if names.is_shared else names.released or own]
+
+
+def _given_key(matched: Matched) -> str:
     headers, header = matched.call.request.headers, matched.action.upstream_key
     key = (headers.get("Idempotency-Key") or headers.get(header or "", "")).strip().strip('"')
-    is_used = key and matched.is_write
-    return keys.client_key(digest(matched.call.identity, matched.api.name, key)) if is_used else ""
+    return key if matched.is_write else ""
+
+
+def _client_keys(matched: Matched) -> list[str]:
+    key = _given_key(matched)
+    identities = dict.fromkeys([matched.call.identity, matched.account.released] if key else ())
+    return [keys.client_key(digest(whose, matched.api.name, key)) for whose in identities]
+
+
+def _fingerprints(matched: Matched) -> list[str]:
+    names = matched.call.fingerprint, matched.names.released, matched.names.first_round
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _pointers(matched: Matched) -> list[str]:
+    kinds = keys.open_call, keys.last_applied
+    return [kind(name) for name in _fingerprints(matched) for kind in kinds]
 
 
 def _keys(matched: Matched) -> list[str]:
-    fingerprint, key = matched.call.fingerprint, _client_key(matched)
-    return [keys.open_call(fingerprint), keys.last_applied(fingerprint), *([key] if key else [])]
+    return [*_pointers(matched), *_client_keys(matched), *lookalikes.keys_of(matched)]
 
 
 def bind_key(ctx: Context, matched: Matched, call_id: str) -> list[Op]:
     """The client's key stands for the call that answers it, which may be an earlier one."""
-    key = _client_key(matched)
-    return [Put(key, codec.encode([call_id, ctx.store.now()]), DAY + 60)] if key else []
+    bound = codec.encode([call_id, ctx.store.now()])
+    return [Put(key, bound, DAY + 60) for key in _client_keys(matched)[:1]]
+
+
+def _is_equal(matched: Matched, other: Record) -> bool:
+    names = matched.names
+    if matched.call.fingerprint in other.claims:
+        return True
+    return names.released in other.claims and (not names.is_shared or len(other.claims) == 1)
 
 
 async def find(ctx: Context, matched: Matched, claim: Claim) -> Record | None:
     """The call that this one must be answered by. If there is none, the claim is made ready."""
-    names = _keys(matched)
-    is_at_hand = not claim.has_looked and names[0] in matched.stored
-    entries = [matched.stored[n] for n in names] if is_at_hand else await ctx.store.read(names)
-    claim.has_looked, claim.repeat, claim.keyed_to, claim.expects = True, None, "", []
-    earlier = await _among(ctx, matched, claim, entries) if any(entries) else None
+    names, since = _keys(matched), ctx.store.now()
+    while True:
+        is_at_hand = not claim.has_looked and names[-1] in matched.stored
+        entries = [matched.stored[n] for n in names] if is_at_hand else await ctx.store.read(names)
+        stored, claim.has_looked = dict(zip(names, entries, strict=True)), True
+        alike = await lookalikes.find(ctx, matched, stored, _given_key(matched))
+        if matched.call.shadow or not await lookalikes.await_flight(ctx, alike, since):
+            break
+    claim.repeat, claim.keyed_to, claim.expects, claim.doubts = None, "", [], []
+    claim.equals, claim.may_see_reply = {other.record.id for other in alike.others}, True
+    earlier = await _among(ctx, matched, claim, stored) if any(entries) else None
+    if earlier is None or earlier.state in (State.HELD, State.APPROVED):
+        earlier = await _among_lookalikes(ctx, matched, claim, alike.others, earlier)
     if earlier is None:
-        claim.expects = [*unchanged(names, entries), *bind_key(ctx, matched, matched.call.id)]
+        own = [*_pointers(matched), *_client_keys(matched)]
+        claim.expects = [
+            *unchanged(own, [stored[name] for name in own]),
+            *bind_key(ctx, matched, matched.call.id),
+            *alike.ops,
+        ]
     return earlier
 
 
 async def _among(
-    ctx: Context, matched: Matched, claim: Claim, entries: list[Entry | None]
+    ctx: Context, matched: Matched, claim: Claim, stored: Mapping[str, Entry | None]
 ) -> Record | None:
     now, call = ctx.store.now(), matched.call
-    ids = [entry.value.decode() if entry else "" for entry in entries[:2]] + [""]
-    if len(entries) > 2 and entries[2]:
-        call_id, bound_at = codec.decode(entries[2].value, tuple[str, float])
-        ids[2] = call_id if now - bound_at < DAY else ""
+    ids = [entry.value.decode() for entry in map(stored.get, _pointers(matched)) if entry]
+    bound = [entry.value for entry in map(stored.get, _client_keys(matched)) if entry]
+    keyed = [codec.decode(value, tuple[str, float]) for value in bound]
+    keyed_ids = [call_id for call_id, bound_at in keyed if now - bound_at < DAY]
     # An approved call comes here again, and must not find itself.
-    opened, applied, keyed = await ctx.ledger.get_many(["" if i == call.id else i for i in ids])
-    if keyed and (keyed.state in OPEN or keyed.state is State.APPLIED):
-        if call.fingerprint not in keyed.claims:
-            reason = f"Its Idempotency-Key was used by call {keyed.id}, with another payload."
-            raise Refusal(Verdict.MISMATCH, Redacted(reason), repeats=keyed.id)
-        claim.keyed_to = keyed.id
-        return keyed
-    if opened and (
-        opened.state in OPEN or (opened.state is State.DENIED and now < opened.expires_at)
-    ):
-        return opened
-    if opened and opened.failed_unheard and await ctx.replies.awaits_agent(opened):
-        return opened
-    if (
-        applied
-        and applied.state is State.APPLIED
-        and await _is_repeat(ctx, matched, claim, applied)
-    ):
-        return applied
+    wanted = [name for name in dict.fromkeys([*keyed_ids, *ids]) if name != call.id]
+    records = list(filter(None, await ctx.ledger.get_many(wanted))) if wanted else []
+    for record in records:
+        if record.id not in keyed_ids or record.state not in (*OPEN, State.APPLIED):
+            continue
+        if _is_equal(matched, record) or record.id in claim.equals:
+            claim.keyed_to = record.id
+            return record
+        is_own_key = stored[_client_keys(matched)[0]] or not matched.account.is_narrower
+        if is_own_key and matched.names.first_round not in record.claims:
+            reason = f"Its Idempotency-Key was used by call {record.id}, with another payload."
+            raise Refusal(Verdict.MISMATCH, Redacted(reason), repeats=record.id)
+    for record in sorted(records, key=lambda record: record.state is State.APPLIED):
+        # An approval is for all of a call's rounds.
+        goes_on = record.state is State.APPROVED and record.on_retry
+        if goes_on and matched.names.first_round in record.claims:
+            return record
+        if _is_equal(matched, record) and await _answers(ctx, matched, claim, record):
+            return record
     # If the open call has ended between the two reads, our first commit fails and we look again.
     return None
+
+
+async def _answers(ctx: Context, matched: Matched, claim: Claim, equal: Record) -> bool:
+    if equal.state is State.APPLIED:
+        return await _is_repeat(ctx, matched, claim, equal)
+    if equal.state is State.DENIED:
+        return ctx.store.now() < equal.expires_at
+    return equal.state in OPEN or (equal.failed_unheard and await ctx.replies.awaits_agent(equal))
+
+
+async def _among_lookalikes(
+    ctx: Context,
+    matched: Matched,
+    claim: Claim,
+    others: list[lookalikes.Lookalike],
+    own_hold: Record | None,
+) -> Record | None:
+    """The one that answers this call, else its own hold. Any that it may repeat is a doubt."""
+    is_new = claim.record.version is None
+    for record, same_claim, same_key, other_claim in others:
+        if record.state is State.APPROVED and record.on_retry and is_new:
+            # The upstream is yet to see this credential, and refuses it if it is forged.
+            is_same = same_claim or same_key or (record.status == 401 and not other_claim)
+            if is_same and await _gives_way(ctx, own_hold, record):
+                return record
+        elif record.state in (State.HELD, State.APPROVED, State.DENIED):
+            joins = same_claim and not own_hold and not lookalikes.is_in_doubt(record)
+            joins = joins and await _answers(ctx, matched, claim, record)
+            if joins and await _is_accepted(ctx, matched):
+                return record
+        elif not own_hold and same_key and await lookalikes.is_unanswered(ctx, record):
+            claim.keyed_to, claim.may_see_reply = record.id, await _is_accepted(ctx, matched)
+            return record
+        elif same_claim and (same_key or await _answers(ctx, matched, claim, record)):
+            if await _is_accepted(ctx, matched) and await _gives_way(ctx, own_hold, record):
+                claim.keyed_to = record.id if same_key else ""
+                return record
+            claim.doubts.append(lookalikes.doubt(record))
+        elif await lookalikes.is_unanswered(ctx, record):
+            claim.doubts.append(lookalikes.doubt(record))
+    return own_hold
+
+
+async def _gives_way(ctx: Context, own_hold: Record | None, equal: Record) -> bool:
+    """An agent that asked again under its new token may have a second hold, needless now."""
+    if own_hold is None or own_hold.state is not State.HELD:
+        return own_hold is None
+    tx = ctx.ledger.begin(own_hold)
+    tx.move(State.EXPIRED, Redacted(f"It has turned out to be a retry of call {equal.id}."))
+    with contextlib.suppress(Conflict):
+        await ctx.ledger.commit(tx)
+        return True
+    return False
+
+
+async def _is_accepted(ctx: Context, matched: Matched) -> bool:
+    """By the upstream. If that is not known yet, reading the call's resources can show it."""
+    if await lookalikes.is_accepted(ctx, matched):
+        return True
+    with contextlib.suppress(Refusal, *FAILURES):
+        fetched = (await state.load(ctx, matched, Facts(0))).fetched.items()
+        is_own = matched.api.credentials is None  # or the read may have been made with those
+        return is_own and any(ref.api == matched.api.name and v is not None for ref, v in fetched)
+    return False
 
 
 async def _is_repeat(ctx: Context, matched: Matched, claim: Claim, first: Record) -> bool:
@@ -119,18 +233,18 @@ async def _written_since(ctx: Context, first: Record, heard: list[Delivery]) -> 
     return any(e and int(e.value) > micros(at) for e, (_, at) in zip(entries, since, strict=True))
 
 
-def _intents(matched: Matched, decision: Decision) -> dict[str, Dedupe]:
+def _intents(matched: Matched, decision: Decision, whose: str) -> dict[str, Dedupe]:
     found = {}
     for action, key in decision.intents if matched.is_write else ():
         rule = matched.api.actions[action].dedupe
         assert rule is not None
-        whose = matched.call.identity if rule.scope == "identity" else None
-        found[digest("intent", matched.api.name, action, whose, key)] = rule
+        scope = whose if rule.scope == "identity" else None
+        found[digest("intent", matched.api.name, action, scope, key)] = rule
     return found
 
 
 def _check(judged: Judged) -> None:
-    if len(_intents(judged, judged.decision)) < len(judged.decision.intents):
+    if len(_intents(judged, judged.decision, "")) < len(judged.decision.intents):
         raise Refusal(Verdict.MISMATCH, "The request holds the same intent more than once.")
 
 
@@ -139,11 +253,17 @@ async def same_intent(
 ) -> list[Finding]:
     """Looks for calls with this intent and another payload. That needs state, so it comes late."""
     findings, claim.intents = list[Finding](), {}
-    for name, rule in _intents(matched, decision).items():
+    account = matched.account
+    own = _intents(matched, decision, matched.call.identity)
+    own |= _intents(matched, decision, account.claimed) if account.claimed else {}
+    for name, rule in (_intents(matched, decision, account.released) | own).items():
         names = [keys.lock(name), keys.last_applied(name)]
         entries = await ctx.store.read(names)
         for other in await ctx.ledger.get_many([e.value.decode() for e in entries if e]):
-            if other is None or matched.call.fingerprint in other.claims:
+            if other is None or _is_equal(matched, other):
+                continue
+            is_anothers = name not in own and account.is_narrower and len(other.claims) > 1
+            if is_anothers or (other.id in claim.equals and rule.scope == "identity"):
                 continue
             is_open, age = other.state in LOCKING, ctx.store.now() - other.settled_at
             if not is_open and not (other.state is State.APPLIED and age < rule.window):
@@ -160,7 +280,8 @@ async def same_intent(
             if is_open and findings[-1].id in claim.record.approved:
                 await locks.take(ctx, claim, [name])
                 raise locks.StartOver
-        claim.intents[name] = unchanged(names, entries)
+        if name in own:
+            claim.intents[name] = unchanged(names, entries)
     return findings
 
 

@@ -10,7 +10,7 @@ from checkvalve.engine.state import keys
 from checkvalve.engine.state.runs import lineage
 from checkvalve.eventlog import events
 from checkvalve.eventlog.events import OperatorEvent
-from checkvalve.store.base import Expect, Index, Op, Put
+from checkvalve.store.base import Delete, Expect, Index, Op, Put
 
 EVERYTHING = "*"
 
@@ -65,7 +65,8 @@ def freeze(ctx: Context, run: str, by: str, why: str) -> list[Op]:
     now = ctx.store.now()
     event = OperatorEvent(kind="frozen", at=now, run=run, by=by, why=why, policy=ctx.policy.hash)
     put = Put(keys.frozen(run), codec.encode(Freeze(run, by, why, now)))
-    return [put, Index(keys.FROZEN, run, now), events.of_operator(event)]
+    # A full Redis lets a script go on if it begins with a deletion.
+    return [Delete(put.key), put, Index(keys.FROZEN, run, now), events.of_operator(event)]
 
 
 def freeze_and_roll_back(ctx: Context, job: RollbackJob) -> list[Op]:

@@ -2,9 +2,13 @@
 
 For each cycle length, the history counts how many calls in a row have equalled the one that far
 back. So a call costs the same however long the run is.
+
+Polling and backing off are no loops: a cycle does not count if each of its calls came after a pause
+and is a read, a write that is meant to be repeated, or was answered with a rate limit.
 """
 
 import contextlib
+import math
 import zlib
 from typing import NamedTuple
 
@@ -23,8 +27,11 @@ from checkvalve.engine.stages import Committed, Guard, Matched, Result
 from checkvalve.engine.state import keys
 from checkvalve.policy.model import Loops
 from checkvalve.store.base import Op, Put
+from checkvalve.wire.hints import retry_after
 
 LONGEST_CYCLE = 8
+_PAUSE = 0.9  # a second, less what timers are off by
+_PATIENT = "~"  # before the answer of a call that waited; the stored fields are fixed
 _MOST_CACHED = 5000
 _AT = b'{"at":'  # how a stored history starts, so that an outdated one need not be parsed
 
@@ -47,14 +54,17 @@ class History(Struct):
 
     def after(self, new: Answered, window: float) -> "History":
         streaks: list[tuple[int, float]] = []
+        is_patient = new.answer.startswith(_PATIENT)
         for back, earlier in enumerate(reversed(self.seen)):
             count, since = self.streaks[back] if back < len(self.streaks) else (0, 0)
-            if earlier[:2] != new[:2]:
+            is_same = earlier.answer.lstrip(_PATIENT) == new.answer.lstrip(_PATIENT)
+            if is_patient or earlier.call != new.call or not is_same:
                 streaks.append((0, 0))
             elif count and new.at - since <= window:
                 streaks.append((count + 1, since))
             else:
                 streaks.append((1, earlier.at))
+            is_patient &= earlier.answer.startswith(_PATIENT)
         return History(new.at, [*self.seen, new][-LONGEST_CYCLE:], streaks)
 
     def cycle_with(self, call: str, rule: Loops, now: float) -> tuple[list[Answered], int] | None:
@@ -99,8 +109,10 @@ def _screen(ctx: Context, matched: Matched) -> None:
         raise MustFreeze(reason, rolls_back=rule.then == "rollback")
 
 
-def note(ctx: Context, matched: Matched, arrived_at: float, answer: str) -> list[Op]:
-    """For a call that has its final answer."""
+def note(
+    ctx: Context, matched: Matched, arrived_at: float, answer: str, pause: float = math.inf
+) -> list[Op]:
+    """For a call that has its final answer. After such a pause, it is no step of a loop."""
     if not (rule := _rule(matched)):
         return []
     call, history, newest = matched.call, _history(ctx, matched), ctx.local(_Newest)
@@ -108,6 +120,8 @@ def note(ctx: Context, matched: Matched, arrived_at: float, answer: str) -> list
     # Parallel calls are no loop: this one started before the previous equal call was answered.
     if any(seen.call == name and seen.at > arrived_at for seen in history.seen):
         return []
+    last = max((seen.at for seen in history.seen if seen.call == name), default=arrived_at)
+    answer = _PATIENT + answer if arrived_at - last >= pause else answer
     label = call.action or call.operation or f"{call.method} {matched.redactor.url(call.path)}"
     new = Answered(name, answer, matched.is_write, str(label)[:60], ctx.store.now())
     newest.pop(call.run, None)
@@ -137,7 +151,11 @@ async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
     answer = Verdict.UNVERIFIED if result.withheld else f"{result.status}:{result.checksum:x}"
     if result.reply and sent.call.operation and not result.withheld:
         answer = answer_name(ctx, sent, result.reply)
-    result.ops += note(ctx, sent, sent.record.created_at, answer)
+    wait = retry_after(result.reply, ctx.store.now()) if result.reply else None
+    is_poll = not sent.is_write or (sent.action.repeatable and result.state is State.APPLIED)
+    may_repeat = not result.withheld and (is_poll or result.status == 429 or wait is not None)
+    pause = _PAUSE * min(1.0, wait or 1.0) if may_repeat else math.inf
+    result.ops += note(ctx, sent, sent.record.created_at, answer, pause)
 
 
 GUARD = Guard(

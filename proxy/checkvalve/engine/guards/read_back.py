@@ -4,7 +4,10 @@ Before the send it notes the items that match already. Once a call is applied, i
 that call has made. `retries.read_back` uses both.
 """
 
+import asyncio
+import contextlib
 import re
+from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
@@ -23,9 +26,12 @@ from checkvalve.engine.upstream import own_requests
 from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.model import Reconcile
 from checkvalve.store.base import Put, Raise
+from checkvalve.wire.hints import next_page
+from checkvalve.wire.protocols.base import Answer
 
 NO_ANSWER = (NotSent, Broken, Refusal, *FAILURES)
 _BASELINE_TIMEOUT = 3.0  # it stands between the re-fetch and the send
+_MOST_PAGES = 50
 _UNIX_TIME = re.compile(r"\b(?:1[6-9]|2[0-9])[0-9]{8}\b")
 
 
@@ -43,19 +49,49 @@ def _has_id(item: Any) -> bool:
     return isinstance(item, dict) and item.get("id") is not None
 
 
-async def ask(ctx: Context, judged: Judged, timeout: float = own_requests.TIMEOUT) -> Scope:
+async def pages(
+    ctx: Context, judged: Judged, timeout: float = own_requests.TIMEOUT
+) -> AsyncGenerator[Scope, None]:
+    """Each page's `response`. It ends with no error only once every page was read."""
+    page: str | None = ""
+    for _ in range(_MOST_PAGES):
+        answer = await _ask(ctx, judged, timeout, page or "")
+        yield answer.scope()
+        if (page := next_page(answer.head, answer.body)) is None:
+            return
+        if not page:
+            raise Broken("its reply has more pages, and does not say how to get them")
+    raise Broken(f"its reply has more than {_MOST_PAGES} pages; narrow `reconcile.read`")
+
+
+async def _ask(ctx: Context, judged: Judged, timeout: float, page: str) -> Answer:
     rule, access = rule_of(judged), own_requests.Access.of(judged).to(judged.api)
     read = rule.read.fill(judged.scope())
-    answer = await own_requests.ask(ctx, access, read, timeout=timeout, breaker=False)
+    answer = await own_requests.ask(ctx, access, read, timeout=timeout, breaker=False, page=page)
     status, wanted = answer.head.status, rule.found.reads.get("response") or {}
     # An error holds no items, but proves nothing, unless `found` looks at it.
-    if status in (404, 410) and "status" in wanted:
-        return answer.scope()
+    if status in (404, 410) and "status" in wanted and not page:
+        return answer
     if not 200 <= status < 300:
         raise Broken(f"{judged.api.name} answered {status}")
     if answer.error and "error" not in wanted:
         raise Broken(f"{judged.api.name} answered with an error")
-    return answer.scope()
+    return answer
+
+
+async def _baseline(ctx: Context, plan: Judged) -> list[str] | None:
+    """It is only extra evidence: without it, ownership and `found` still decide."""
+    before: list[str] | None = None
+    with contextlib.suppress(TimeoutError, *NO_ANSWER):
+        async with (
+            asyncio.timeout(_BASELINE_TIMEOUT + 0.1),
+            contextlib.aclosing(pages(ctx, plan, _BASELINE_TIMEOUT)) as responses,
+        ):
+            async for response in responses:
+                before = [*(before or ()), *found(plan, response)]
+                if "call" in rule_of(plan).found.reads:  # its time or id rules older items out
+                    break
+    return before
 
 
 def found(judged: Judged, response: Scope) -> dict[str, Any]:
@@ -86,11 +122,7 @@ async def _commit(ctx: Context, plan: Judged, tx: Transaction) -> None:
         "", canonical([read.method, read.path, read.query, read.json, read.form])
     )
     tx.record.read_back = "readback:" + digest(plan.api.name, plan.base.site, question)
-    try:
-        before = list(found(plan, await ask(ctx, plan, _BASELINE_TIMEOUT)))
-    except NO_ANSWER:
-        before = None  # it is only extra evidence: ownership and `found` still decide
-    kept.keep(ctx, plan, tx, plan.facts.when_held, before)
+    kept.keep(ctx, plan, tx, plan.facts.when_held, await _baseline(ctx, plan))
 
 
 async def _applied(ctx: Context, tx: Transaction, result: Result) -> None:

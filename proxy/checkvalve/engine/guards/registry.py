@@ -1,6 +1,7 @@
 """Every guard, in the order in which they run."""
 
 from checkvalve.core.call import Call
+from checkvalve.engine.accounts import sign_in
 from checkvalve.engine.guards import (
     beliefs,
     chaos,
@@ -10,6 +11,7 @@ from checkvalve.engine.guards import (
     loops,
     memory,
     models,
+    nearby,
     preconditions,
     read_back,
     reground,
@@ -37,6 +39,8 @@ GUARDS = (
     summaries.GUARD,
     undo.GUARD,  # before beliefs, which use the resources that it has read again
     beliefs.GUARD,
+    nearby.GUARD,
+    sign_in.GUARD,  # after beliefs, which show that a read was accepted
     reground.GUARD,
     upstream_errors.GUARD,
 )

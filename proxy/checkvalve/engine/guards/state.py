@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from checkvalve.policy.model import Resource
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.staleness import as_replied
 from checkvalve.policy.trace import StateRead, Trace
+from checkvalve.wire.hints import retry_after
 from checkvalve.wire.protocols.base import Answer
 
 MOST_LISTED = 100
@@ -28,6 +30,15 @@ _AT_ONCE = 8
 
 # Is given an entry's name, its resources, and whether the entry is a list. Gives their values.
 Values = Callable[[str, Sequence[Ref | None], bool], Awaitable[list[Any]]]
+
+
+class CredentialRefused(Refusal):
+    """The agent gets the 401 that its write would have got, so that its client signs in again."""
+
+    def __init__(self, reason: str, head: Reply) -> None:
+        super().__init__(Verdict.BLOCKED, reason, status=401)
+        if challenges := head.headers.getall("WWW-Authenticate", []):
+            self.headers["WWW-Authenticate"] = ", ".join(challenges)
 
 
 async def resolve(
@@ -112,8 +123,15 @@ async def _fetch(ctx: Context, access: Access, ref: Ref) -> tuple[Any, str]:
         what = str(status) if status >= 300 else "something that is not JSON"
         if status < 300 and answer.error:
             what = f"the error {shown(Redactor(ctx.policy, ref.api).fields(answer.body))}"
-        verdict = Verdict.BLOCKED if status in (401, 403) else Verdict.UNAVAILABLE
-        raise Refusal(verdict, f"Could not read {ref}: {api.name} answered {what}.")
+        reason = f"Could not read {ref}: {api.name} answered {what}."
+        if status == 401 and api is access.api and access.has_credential and not api.inject:
+            raise CredentialRefused(reason, answer.head)
+        wait = retry_after(answer.head, ctx.store.now())
+        is_forbidden = status in (401, 403) and wait is None
+        refusal = Refusal(Verdict.BLOCKED if is_forbidden else Verdict.UNAVAILABLE, reason)
+        if wait is not None:
+            refusal.headers["Retry-After"] = str(math.ceil(wait))
+        raise refusal
     return value, answer.head.headers.get("ETag", "")
 
 

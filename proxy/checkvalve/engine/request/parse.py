@@ -12,12 +12,13 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine import kept
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
-from checkvalve.engine.guards import freezes
+from checkvalve.engine.guards import duplicates, freezes
 from checkvalve.engine.request.body import Spooled, take_in
-from checkvalve.engine.request.identity import fingerprint, identify
+from checkvalve.engine.request.identity import fingerprints, identify
 from checkvalve.engine.request.matching import Matcher, SentRequest, only_action
 from checkvalve.engine.request.routing import Route, find_route
 from checkvalve.engine.stages import Matched
+from checkvalve.engine.state.accounts import Account
 from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import KEEP_MARGIN, Record
 from checkvalve.engine.state.runs import run_facts
@@ -25,7 +26,7 @@ from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.model import DAY, Action
 from checkvalve.store.base import Entry
 from checkvalve.wire.compression import too_large
-from checkvalve.wire.payload import FORM, MULTIPART, Payload, is_json
+from checkvalve.wire.payload import FORM, MULTIPART, Payload, is_json, is_large
 from checkvalve.wire.protocols.base import PLAIN
 from checkvalve.wire.protocols.detect import detect
 from checkvalve.wire.protocols.grpc import GrpcMessage, is_grpc
@@ -46,24 +47,30 @@ async def parse(
     api, policy = route.api, ctx.policy
     who = call_id, ctx.store.now(), caller.agent, api.name
     call = Call(*who, request, request.method, "", str(route.base), caller.run or "")
-    payload, message, may_pass = None, PLAIN, False
+    compute = ctx.background.compute
+    payload, message, may_pass, outage = None, PLAIN, False, None
     try:
         _check_reach(request, route)
         may_pass = not websocket
         if is_grpc(request.headers):  # its body may never end
             payload, message = Payload(request, ctx.bounds), GrpcMessage()
         else:
-            payload = await _take_in(request, route, ctx.bounds)
+            payload = await _take_in(ctx, request, route)
             below = route.base.below(plain_segments(request.path))
-            message = detect(api, below, request, payload, ctx.bounds)
+            message = await compute(
+                payload.is_large, detect, api, below, request, payload, ctx.bounds
+            )
         call.time = ctx.store.now()
-        call.identity = identify(ctx.vault, api, request.headers, payload, caller.agent)
-        call.run = await ctx.runs.name(caller, call.identity)
+        call.identity, call.run, account, outage = await identify(
+            ctx, api, request.headers, payload, caller
+        )
         if api.reads_run:  # an action's `when` may need them
             call.run_facts = await run_facts(ctx.store, ctx.vault, call.run, policy.remembered)
         matcher = Matcher(policy, route, SentRequest(payload), payload)
-        matched = matcher.match(call, message, websocket=websocket)
-        _add_fingerprint(matched)
+        matched = await compute(
+            payload.is_large,
+            lambda: _named(matcher.match(call, message, websocket=websocket), account),
+        )
     except Exception as error:
         is_whole = payload is not None or isinstance(request.body, bytes | Spooled)
         may_pass &= is_whole and isinstance(error, (Refusal, StoreError, *FAILURES))
@@ -81,17 +88,22 @@ async def parse(
             problem=error,
         )
     try:
-        return replace(matched, stored=await read_stored(ctx, matched))
-    except StoreError as outage:
-        return replace(matched, outage=outage)
+        if not outage:
+            return replace(matched, stored=await read_stored(ctx, matched))
+    except StoreError as error:
+        outage = error
+    return replace(matched, outage=outage)
 
 
-def _add_fingerprint(matched: Matched) -> None:
+def _named(matched: Matched, account: Account) -> Matched:
+    matched = replace(matched, account=account)
     try:
-        matched.call.fingerprint = fingerprint(matched)
+        matched.call.fingerprint, names = fingerprints(matched)
     except Unreadable:
         if not matched.is_protocol_only or matched.is_write:
             raise
+        return matched
+    return replace(matched, names=names) if matched.is_write else matched
 
 
 async def read_stored(ctx: Context, matched: Matched) -> dict[str, Entry | None]:
@@ -106,8 +118,9 @@ def _check_reach(request: Request, route: Route) -> None:
         raise Refusal(Verdict.BLOCKED, f"This API's key is only for calls below {route.base}.")
 
 
-async def _take_in(request: Request, route: Route, bounds: Bounds) -> Payload:
+async def _take_in(ctx: Context, request: Request, route: Route) -> Payload:
     """A read's body streams past if nothing looks at it. Any other is taken in whole."""
+    bounds = ctx.bounds
     if not isinstance(request.body, bytes | Spooled):
         action, kind = only_action(request, route), media_type(request.headers)
         is_inspected = action and _BODY_NAMES & (action.reads | route.api.identity_reads)
@@ -123,9 +136,8 @@ async def _take_in(request: Request, route: Route, bounds: Bounds) -> Payload:
         if body is None:
             raise too_large(bounds.size)
         request.body = body
-    return Payload(
-        request, bounds, request.body.digested if isinstance(request.body, Spooled) else None
-    )
+    digested = request.body.digested if isinstance(request.body, Spooled) else None
+    return await ctx.background.compute(is_large(request), Payload, request, bounds, digested)
 
 
 def _is_in_shadow(request: Request, route: Route) -> bool:
@@ -153,7 +165,7 @@ def new_claim(ctx: Context, matched: Matched, arrived_at: float) -> Claim:
         url="",
         created_at=arrived_at,
         keep=DAY + KEEP_MARGIN,
-        claims=[call.fingerprint],
+        claims=duplicates.claims_of(matched),
         owner=new_token(),
     )
     name_call(record, matched)
@@ -180,4 +192,5 @@ async def revive(ctx: Context, record: Record) -> tuple[Matched, kept.Kept]:
         raise matched.problem
     if matched.problem:
         raise refusal_for(matched.problem, matched.redactor)
-    return matched.as_earlier(record), found[1]
+    account = replace(matched.account, run=found[1].callers_run or record.run)
+    return replace(matched.as_earlier(record), account=account), found[1]

@@ -10,7 +10,7 @@ from checkvalve.core.values import Redacted, rough_duration
 from checkvalve.core.verdicts import Decision, Facts, Share, Step, Verdict
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import state
-from checkvalve.engine.guards.read_back import NO_ANSWER, ask, found, item_name, rule_of
+from checkvalve.engine.guards.read_back import NO_ANSWER, found, item_name, pages, rule_of
 from checkvalve.engine.request.parse import revive
 from checkvalve.engine.send import inspection
 from checkvalve.engine.send.settle import ask_guards, store_outcome
@@ -40,7 +40,7 @@ async def _run(ctx: Context, record: Record) -> None:
     with contextlib.suppress(Conflict), ctx.one_policy():
         redactor = Redactor(ctx.policy, record.api)
         try:
-            sent, before = await _as_sent(ctx, record)
+            sent, before = await as_sent(ctx, record)
             redactor = sent.redactor
             evidence = await _look(ctx, sent, before)
         except NO_ANSWER as error:
@@ -59,7 +59,7 @@ async def postpone(ctx: Context, record: Record) -> Record:
     return await ctx.ledger.commit(tx)
 
 
-async def _as_sent(ctx: Context, record: Record) -> tuple[Committed, list[str] | None]:
+async def as_sent(ctx: Context, record: Record) -> tuple[Committed, list[str] | None]:
     """The call as it was at its send, and the items that matched before that."""
     matched, kept = await revive(ctx, record)
     machines = {(machine.workflow, machine.key): machine for machine in kept.machines}
@@ -77,8 +77,24 @@ async def _as_sent(ctx: Context, record: Record) -> tuple[Committed, list[str] |
 async def _look(ctx: Context, sent: Committed, before: list[str] | None) -> str:
     """Settles the call, or says why it cannot."""
     record, asked_at = sent.record, ctx.store.now()
-    response = await ask(ctx, sent)
-    items = found(sent, response)
+    async with contextlib.aclosing(pages(ctx, sent)) as responses:
+        async for response in responses:
+            if (evidence := await _look_at(ctx, sent, before, response)) is not None:
+                return evidence
+    settle, is_running = rule_of(sent).settle, await ctx.store.read([keys.task_handle(record.id)])
+    if settle is None or asked_at - record.unknown_at < settle or any(is_running):
+        return "The read-back found nothing, so far."
+    later = rough_duration(asked_at - record.sent_at)
+    result = Result(State.FAILED, Redacted(f"A read-back found no effect {later} later."))
+    await store_outcome(ctx, ctx.ledger.begin(record), result)
+    return ""
+
+
+async def _look_at(
+    ctx: Context, sent: Committed, before: list[str] | None, response: Scope
+) -> str | None:
+    """The same for one page. None if that has nothing to say about the call."""
+    record, items = sent.record, found(sent, response)
     names = [name for name in items if name not in (before or ())]
     # Other open calls first: one that finishes in between has become an owner by the second read.
     contested = await _contested(ctx, record, response) if names else set()
@@ -109,11 +125,8 @@ async def _look(ctx: Context, sent: Committed, before: list[str] | None) -> str:
         )
     elif older:
         return "The read-back found an item that is new, but that an earlier call also names."
-    elif (settle := rule_of(sent).settle) is None or asked_at - record.unknown_at < settle:
-        return "The read-back found nothing, so far."
     else:
-        later = rough_duration(asked_at - record.sent_at)
-        result = Result(State.FAILED, Redacted(f"A read-back found no effect {later} later."))
+        return None
     await store_outcome(ctx, ctx.ledger.begin(record), result)
     return ""
 
@@ -142,6 +155,6 @@ async def _contested(ctx: Context, record: Record, response: Scope) -> set[str]:
     for other in await ctx.ledger.get_many([name for name, _ in members if name != record.id]):
         if other and other.read_back and not other.settled_at:
             with contextlib.suppress(*NO_ANSWER):
-                sent, before = await _as_sent(ctx, other)
+                sent, before = await as_sent(ctx, other)
                 contested |= found(sent, response).keys() - set(before or ())
     return contested

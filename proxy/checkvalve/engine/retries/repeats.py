@@ -5,18 +5,21 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
+
 from checkvalve.core.errors import StoreError
 from checkvalve.core.http import Reply
 from checkvalve.core.lifecycle import OWNED, State
 from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine import kept
+from checkvalve.engine.accounts import lookalikes
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import duplicates, loops
-from checkvalve.engine.holds.lifecycle import BEHIND_POLL, expire_if_due, is_clear
+from checkvalve.engine.holds.lifecycle import BEHIND_POLL, approve, expire_if_due, is_clear
 from checkvalve.engine.ports import Client
 from checkvalve.engine.refusing import refuse, withdraw
-from checkvalve.engine.retries import read_back
+from checkvalve.engine.retries import read_back, tasks
 from checkvalve.engine.send.cancelling import Followed
 from checkvalve.engine.send.forward import reply_lost
 from checkvalve.engine.send.relay import stamped
@@ -48,7 +51,8 @@ async def answer_from(
     ctx: Context, matched: Matched, claim: Claim, earlier: Record, client: Client, attempt: Attempt
 ) -> Ending:
     ops, claim.counts = claim.counts, []
-    if not claim.keyed_to and not matched.action.repeatable:
+    is_keys_first_use = not claim.keyed_to or earlier.id in claim.equals
+    if is_keys_first_use and claim.may_see_reply and not matched.action.repeatable:
         ops += duplicates.bind_key(ctx, matched, earlier.id)
     with contextlib.suppress(StoreError):  # the earlier call's answer is right all the same
         await ctx.store.commit(ops)
@@ -104,11 +108,17 @@ class _Follower:
             if await expire_if_due(ctx, record):
                 return None
             is_current = self.matched.policy.hash == ctx.latest_policy.hash
+            if record.state is State.HELD and await lookalikes.is_held_needlessly(ctx, record):
+                with contextlib.suppress(Conflict):
+                    await approve(ctx, msgspec.structs.replace(record, on_retry=True), "", "")
+                return None
             if record.state is State.APPROVED and record.on_retry and is_here and is_current:
                 return await self._use_approval(record)
             return await self._park(record, park_until)
         if record.state is not State.UNKNOWN:
             return await self._conclude(record)
+        if self.claim.may_see_reply and (handle := await tasks.handle_of(ctx, record)):
+            return await self._replay(record, handle)
         if record.read_back and not self.has_read_back:
             self.has_read_back = True
             await read_back.run(ctx, record)
@@ -155,6 +165,9 @@ class _Follower:
             return None
         tx = claim.begin()
         tx.move(State.CLAIMED)
+        claim.doubts = self.claim.doubts
+        new = [name for name in self.claim.record.claims if name not in record.claims]
+        tx.record.claims = [*record.claims, *dict.fromkeys(new)]  # as under a new credential
         try:
             await claim.save(tx)
         except Conflict:
@@ -206,6 +219,14 @@ class _Follower:
             return _refused(Verdict.HELD, record, "The hold expired with no decision.")
         if record.state not in (State.APPLIED, State.FAILED) or not is_retry:
             return Ending(again=True)
+        if not self.claim.may_see_reply:
+            if record.state is State.FAILED:
+                return Ending(again=True)
+            reason = (
+                f"It took effect as call {record.id}, under another credential. Its reply is kept "
+                "back, as the upstream has not yet accepted this one."
+            )
+            return _refused(Verdict.UNVERIFIED, record, reason)
         if not (reply := await ctx.replies.load(record, matched.call.request)):
             is_lost = record.state is State.APPLIED
             return (
@@ -213,6 +234,12 @@ class _Follower:
                 if is_lost
                 else Ending(again=True)
             )
+        return await self._replay(record, reply)
+
+    async def _replay(self, record: Record, reply: Reply) -> Ending:
+        ctx, matched = self.ctx, self.matched
+        is_own = record.id == matched.call.id
+        has_waited = self.claim.record.created_at < record.settled_at
         first, again = await ctx.replies.deliveries(record, matched.call.run)
         if not is_own:
             await self._log_replay(

@@ -29,11 +29,22 @@ def note(ctx: Context, matched: Matched) -> None:
             cancelled_at[key] = ctx.store.now()
 
 
+def _is_cut_off(ctx: Context, read: Committed) -> bool:
+    """At a stop, a stream that only waits for news goes first: it may never end."""
+    if not ctx.background.ends_streams:
+        return False
+    request = read.call.request
+    waits_for_news = read.is_protocol_only or (
+        request.method == "GET" and "text/event-stream" in request.headers.get("Accept", "")
+    )
+    return ctx.background.ends_reads or (waits_for_news and not read.action.observes_reply)
+
+
 @contextlib.contextmanager
 def watching(ctx: Context, sent: Committed, client: Client) -> Iterator[GiveUp]:
     """A write goes on when its agent hangs up, unless that is how its protocol cancels."""
     if not sent.is_tracked:
-        yield None if sent.is_write else lambda: not client.connected
+        yield None if sent.is_write else lambda: not client.connected or _is_cut_off(ctx, sent)
         return
     cancelled_at, names = (
         ctx.local(_CancelledAt),

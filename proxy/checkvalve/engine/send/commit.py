@@ -75,7 +75,7 @@ async def start_sending(ctx: Context, plan: Judged, claim: Claim, tx: Transactio
         raise held_up()
     tx.now = ctx.store.now()
     event = tx.move(State.SENDING)
-    plan.describe(event, claim.record)
+    await ctx.background.compute(plan.is_large, plan.describe, event, claim.record)
     tx.record.args, tx.record.attempts = event.args, tx.record.attempts + 1
     event.verdict, event.attempt = Verdict.ALLOWED, tx.record.attempts
     await claim.save(tx)

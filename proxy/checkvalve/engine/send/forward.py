@@ -10,6 +10,7 @@ from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER
 from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Refusal, Verdict
+from checkvalve.engine.accounts import sign_in
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.ports import Broken, Client, Nobody, NotSent, Response
@@ -19,8 +20,10 @@ from checkvalve.engine.send.outcomes import classify
 from checkvalve.engine.send.relay import Relay, watcher_for
 from checkvalve.engine.send.settle import read_event, settle
 from checkvalve.engine.stages import Committed, Result
+from checkvalve.engine.state import keys
 from checkvalve.engine.state.replies import Delivery
 from checkvalve.engine.upstream import exchanges
+from checkvalve.store.base import Delete, Put
 from checkvalve.wire.dialects import render
 
 log = logging.getLogger(__name__)
@@ -61,7 +64,13 @@ async def forward(ctx: Context, sent: Committed, client: Client) -> Forwarded:
         return Forwarded(_no_reply(sent, str(error)))
     except Broken as error:
         late = error.late if isinstance(error, exchanges.Silent) else None
-        return Forwarded(_no_reply(sent, str(error)), late=late)
+        is_stopping = ctx.background.ends_streams and str(error) == exchanges.CANCELLED
+        result = _no_reply(sent, "Checkvalve is stopping" if is_stopping else str(error))
+        if late and sent.record.attempts > 1:
+            wait = max(_LATE_REPLY_WAIT, sent.api.timeout)
+            until = str(ctx.store.now() + wait).encode()
+            result.ops.append(Put(keys.awaited(sent.call.id), until, wait))
+        return Forwarded(result, late=late)
     except Exception:
         log.exception("call %s failed after it was sent", sent.call.id)
         return Forwarded(_no_reply(sent, "an error in Checkvalve"))
@@ -81,7 +90,8 @@ async def _refund_read(ctx: Context, sent: Committed) -> None:
 def _is_kept(sent: Committed, is_checked: bool) -> bool:
     """Whether anything needs the reply once it has passed."""
     has_answer = sent.call.operation and not sent.call.operation.plumbing and not sent.problem
-    return bool(sent.is_tracked or is_checked or has_answer or sent.views or sent.action.remember)
+    is_needed = sent.is_tracked or is_checked or has_answer or sent.views or sent.action.remember
+    return bool(is_needed) or sign_in.is_exchange(sent)
 
 
 async def _receive(
@@ -112,7 +122,8 @@ async def _receive(
     if is_judged_first:
         await _judge(ctx, sent, relay, result, is_checked)
     if not (is_kept or result.is_logged or relay.whole or relay.is_small or relay.broken):
-        ctx.background.spawn(ctx.store.commit(read_event(ctx, sent, result)))  # it may never end
+        logged = await read_event(ctx, sent, result)
+        ctx.background.spawn(ctx.store.commit(logged))  # now, as the reply may never end
         result.is_logged = True
     verdict = Verdict.UNKNOWN if _is_unknown(sent, result) else Verdict.ALLOWED
     await relay.pump(verdict, sent.call.id, withhold=bool(result.withheld))
@@ -141,7 +152,7 @@ async def _judge(
 
 def _is_unknown(sent: Committed, result: Result) -> bool:
     """A resend that is rejected says nothing about the first attempt."""
-    return result.state is State.UNKNOWN or (
+    return (result.state is State.UNKNOWN and not result.task) or (
         result.state is State.FAILED and sent.record.attempts > 1
     )
 
@@ -196,13 +207,15 @@ async def _await_late(ctx: Context, sent: Committed, late: "asyncio.Task[Respons
         async with asyncio.timeout(max(_LATE_REPLY_WAIT, sent.api.timeout)):
             response = await late
         await settle(ctx, sent, (await _receive(ctx, sent, response, Nobody())).result)
+    if sent.record.attempts > 1:
+        await ctx.store.commit([Delete(keys.awaited(sent.call.id))])
 
 
 async def upgrade(ctx: Context, sent: Committed, client: Client) -> Refusal | None:
     """Relays a WebSocket. Its messages are not checked, so it is logged before it opens."""
     stamp = {VERDICT_HEADER: Verdict.ALLOWED.value, CALL_HEADER: sent.call.id}
     try:
-        await ctx.store.commit(read_event(ctx, sent, Result(State.APPLIED, status=101)))
+        await ctx.store.commit(await read_event(ctx, sent, Result(State.APPLIED, status=101)))
         sent.unsaved.clear()
         await client.relay_websocket(exchanges.with_credentials(sent.api, sent.request), stamp)
     except NotSent as error:

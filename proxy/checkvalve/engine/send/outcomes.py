@@ -15,6 +15,11 @@ def classify(ctx: Context, sent: Committed, head: Reply, result: Result) -> None
     answered = f"{sent.api.name} answered {head.status}"
     try:
         proof = sent.message.proof(head, result.reply, ctx.bounds)
+        # Where the result must be checked, a handle fails that check: the result would pass unseen.
+        if proof.task and sent.is_write and not sent.action.checks_reply:
+            result.state, result.task, result.quiet = State.UNKNOWN, proof.task, True
+            result.reason = Redacted("It runs as a task, which has not ended yet.")
+            return
         result.state = _by_policy(ctx, sent, proof.state, head, result.reply)
     except FAILURES as error:
         result.state, reason = State.UNKNOWN, f"{answered}. {sent.redactor.error(error)}"

@@ -1,9 +1,14 @@
 """Stores how a call ended, whoever learnt it: its own process, a read-back, or a person."""
 
+import contextlib
 import logging
 
+import msgspec
+
+from checkvalve.core.errors import WrongState
+from checkvalve.core.ids import new_id
 from checkvalve.core.lifecycle import State
-from checkvalve.core.values import Redacted
+from checkvalve.core.values import Redacted, rough_duration
 from checkvalve.core.verdicts import Verdict
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import beliefs
@@ -12,7 +17,7 @@ from checkvalve.engine.stages import Committed, Result
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.records import NO_REASON, Pending, Record
 from checkvalve.engine.state.transaction import Transaction
-from checkvalve.store.base import Conflict, Op
+from checkvalve.store.base import Conflict, Expect, Op
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +33,7 @@ async def settle(ctx: Context, sent: Committed, result: Result) -> None:
         return
     # What the agent's next call may depend on is stored before it has the reply's end.
     await ctx.commit_once(f"{sent.call.id}:result", result.if_applied)
-    ops = result.ops if result.is_logged else [*result.ops, *read_event(ctx, sent, result)]
+    ops = result.ops if result.is_logged else [*result.ops, *await read_event(ctx, sent, result)]
     if result.seen:
         await beliefs.save(ctx, result.seen, ops)
     elif ops:
@@ -41,10 +46,10 @@ async def ask_guards(ctx: Context, sent: Committed, result: Result) -> None:
             await guard.settle(ctx, sent, result)
 
 
-def read_event(ctx: Context, sent: Committed, result: Result) -> list[Op]:
+async def read_event(ctx: Context, sent: Committed, result: Result) -> list[Op]:
     event = sent.record.event("read", ctx.store.now())
     event.verdict = Verdict.ALLOWED
-    sent.describe(event, sent.record)
+    await ctx.background.compute(sent.is_large, sent.describe, event, sent.record)
     result.describe(event)
     return [*sent.unsaved, sent.record.log(event)]
 
@@ -56,7 +61,10 @@ async def _report(ctx: Context, sent: Record, result: Result) -> None:
     record: Record | None = sent
     while record and _may_report(sent, record, result):
         try:
-            if result.continues and result.state is State.FAILED and record.on_retry:
+            is_first = record.state is State.SENDING and result.state is State.FAILED
+            if is_first and record.approved and result.status == 401:
+                await await_new_credential(ctx, record)
+            elif result.continues and result.state is State.FAILED and record.on_retry:
                 await return_to_approved(
                     ctx, record
                 )  # the approval is for all of the call's rounds
@@ -70,6 +78,31 @@ async def _report(ctx: Context, sent: Record, result: Result) -> None:
         event = record.event("late_reply", ctx.store.now())
         event.outcome, event.status = result.state, result.status
         await ctx.store.commit([record.log(event)])
+        if record.state is State.FAILED and result.state is State.APPLIED:
+            await _raise_contradiction(ctx, record, result)
+
+
+async def _raise_contradiction(ctx: Context, failed: Record, result: Result) -> None:
+    """A finished record never changes, so a new item takes its place, also for any retry."""
+    reason = Redacted(
+        f"Call {failed.id} was settled as having had no effect, but its late reply says that it "
+        "took effect. Check whether it has been made again since, and then resolve this item."
+    )
+    item = msgspec.structs.replace(failed, id=new_id("c"), state=State.SENDING, version=None)
+    item.settled_at = item.expires_at = item.undo_within = 0.0
+    item.sealed, item.intents, item.resources, item.read_back = [], [], [], ""
+    item.reviewer = item.note = item.upstream_key = ""
+    for claims in (failed.claims, []):  # the second, if a retry is open
+        tx = ctx.ledger.begin(item)
+        tx.record.claims = claims
+        tx.add(*(Expect(keys.open_call(name), None) for name in claims))
+        if result.to_replay:
+            tx.add(ctx.replies.seal(item, result.to_replay, item.keep))
+        event = tx.move(State.UNKNOWN, reason)
+        event.repeats, tx.record.unknown_at, tx.record.quiet = failed.id, tx.now, False
+        with contextlib.suppress(Conflict):
+            await ctx.ledger.commit(tx)
+            return
 
 
 def _may_report(sent: Record, record: Record, result: Result) -> bool:
@@ -88,6 +121,8 @@ async def store_outcome(
 ) -> Record:
     """Raises Conflict if the record has moved."""
     record = tx.record
+    if reviewer is not None and result.state is State.FAILED:
+        await _refuse_while_awaited(ctx, record)
     tx.add(*result.ops, *beliefs.puts(ctx, result.seen))
     record.awaited, record.status = result.awaited, result.status or record.status
     if result.state is State.APPLIED:
@@ -105,6 +140,16 @@ async def store_outcome(
         record.due_at = tx.now + _FIRST_READ_BACK if record.read_back else 0.0
         beliefs.defer(ctx, tx, result.moved)
     return await ctx.ledger.commit(tx)
+
+
+async def _refuse_while_awaited(ctx: Context, record: Record) -> None:
+    """After `failed`, a retry would go under a new key while the resend may still land."""
+    (entry,) = await ctx.store.read([keys.awaited(record.id)]) if record.attempts > 1 else [None]
+    if entry and (left := float(entry.value) - ctx.store.now()) > 0:
+        raise WrongState(
+            f"{record.id} was sent again, and that may still take effect; its reply is awaited "
+            f"for up to {rough_duration(left)} more"
+        )
 
 
 async def _apply(ctx: Context, tx: Transaction, result: Result) -> None:
@@ -136,3 +181,10 @@ async def return_to_approved(
     ):  # it needs no place in a queue: it is stale if what its reviewer saw changes
         again.resources = []
     await ctx.ledger.commit(tx)
+
+
+async def await_new_credential(ctx: Context, record: Record) -> None:
+    """An approval that met a 401 stays good for the agent's next equal call."""
+    record = msgspec.structs.replace(record, on_retry=True, status=401)
+    reason = "The upstream refused its credential, so it waits for the agent to send it again."
+    await return_to_approved(ctx, record, reason=Redacted(reason))

@@ -35,6 +35,9 @@ class Claim:
     has_looked: bool = False
     keyed_to: str = ""  # the earlier call that has this one's Idempotency-Key
     repeat: Finding | None = None  # it repeats a call, and the policy leaves that to a person
+    doubts: list[Finding] = field(default_factory=list)  # calls that it may be the retry of
+    equals: set[str] = field(default_factory=set)  # calls that are equal but for their credential
+    may_see_reply: bool = True  # of the call that answers this one
     intents: dict[str, list[Op]] = field(default_factory=dict)  # with what the send must expect
 
     @staticmethod

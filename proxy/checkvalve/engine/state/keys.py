@@ -162,3 +162,42 @@ def model(run: str) -> str:
 
 def unapproved_model(run: str) -> str:
     return f"unapproved:{run}"
+
+
+def issued_token(name: str) -> str:
+    """The account that the upstream gave a token for. The name is a keyed digest of the token."""
+    return f"issued:{name}"
+
+
+def accepted(credential: str) -> str:
+    """The upstream has let this credential write, or read a resource."""
+    return f"accepted:{credential}"
+
+
+def lookalikes(name: str) -> str:
+    """The calls of one run or account that are equal but for their credentials."""
+    return f"alike:{name}"
+
+
+def callers_belief(name: str) -> str:
+    """What a run last saw under any credential."""
+    return belief(f"any:{name}")
+
+
+def task(name: str) -> str:
+    """The call that an MCP task carries out."""
+    return f"task:{name}"
+
+
+def task_handle(call_id: str) -> str:
+    return f"handle:{call_id}"
+
+
+def awaited(call_id: str) -> str:
+    """Until when the reply to a resend is waited for."""
+    return f"awaited:{call_id}"
+
+
+def holds(agent: str) -> str:
+    """An index of an agent's open calls that were held, by their size."""
+    return f"holds:{agent}"

@@ -79,6 +79,7 @@ class Ledger:
         new.version = await self._store.commit(
             [
                 self._owner_check(old),
+                *_given_up(old, new),
                 *tx.ops,
                 *([new.log(tx.event)] if tx.event else ()),
                 Put(keys.call(new.id), new.encode(), None if new.state in OPEN else new.keep, True),
@@ -128,6 +129,12 @@ class Ledger:
             self._extend(lease, now)
 
 
+def _given_up(old: Record, new: Record) -> Iterator[Op]:
+    """First in its commit: a full Redis lets a script go on if it begins by freeing space."""
+    if old.expires_at and old.state in OPEN and new.state not in OPEN:
+        yield Index(keys.holds(new.agent), new.id, None)
+
+
 def _locks_and_queues(old: Record, new: Record, retention: float) -> Iterator[Op]:
     yield from (
         Put(keys.lock(name), new.id.encode()) for name in new.locks if name not in old.locks
@@ -166,9 +173,10 @@ def _consequences(old: Record, new: Record, now: float) -> Iterator[Op]:
     if new.state is State.UNDONE:  # its claims were given up long ago, and may be another call's
         return
     if new.state in OPEN:
-        yield from (Put(keys.open_call(n), pointer) for n in new.claims if n not in old.claims)
+        added = (name for name in dict.fromkeys(new.claims) if name not in old.claims)
+        yield from (Put(keys.open_call(name), pointer) for name in added)
         return
-    for name in old.claims:
+    for name in dict.fromkeys(old.claims):
         if new.state is State.DENIED:  # equal calls must still find it
             yield Put(keys.open_call(name), pointer, new.expires_at - now + 60)
         elif new.failed_unheard:
@@ -176,6 +184,6 @@ def _consequences(old: Record, new: Record, now: float) -> Iterator[Op]:
         else:
             yield Delete(keys.open_call(name))
     if new.state is State.APPLIED:
-        names = [*new.claims, *new.intents]
+        names = dict.fromkeys([*new.claims, *new.intents])
         yield from (Put(keys.last_applied(name), pointer, new.keep) for name in names)
     yield from map(Delete, new.sealed)

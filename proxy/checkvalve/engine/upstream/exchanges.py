@@ -1,8 +1,11 @@
 """Exchanges with upstreams: how long they may be silent, and the circuit breaker."""
 
 import asyncio
+import logging
 import math
+from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 from checkvalve.core.http import Reply, Request
@@ -10,6 +13,9 @@ from checkvalve.engine.context import Context
 from checkvalve.engine.ports import Broken, NotSent, Response
 from checkvalve.policy.model import Api
 
+log = logging.getLogger(__name__)
+
+_MOST_BREAKERS = 10_000
 _CONNECT_TIMEOUT = 10.0
 LOOK_EVERY = 0.25  # how often a silent exchange asks whether it is still wanted
 CANCELLED = "the agent cancelled it"
@@ -23,33 +29,57 @@ class Silent(Broken):
         self.late = late
 
 
+# Whose calls this task makes. Checkvalve's own reads count as those of the call that needs them.
+caller: ContextVar[str] = ContextVar("caller", default="checkvalve")
+_EVERYONE = ""
+
+
 @dataclass
 class _Health:
-    """One API's recent failures, for the circuit breaker."""
+    """Recent failures, for the circuit breaker."""
 
     failures: int = 0
     open_until: float = 0.0
 
 
-class Breakers(dict[str, _Health]):
-    """By origin: an upstream that keeps failing is left alone for a while."""
+class Breakers(dict[tuple[str, str], _Health]):
+    """By origin and caller: an upstream that keeps failing is left alone for a while.
+
+    A request can cause an error or a silence, so those count only against its own run. A host that
+    takes no connection does so for everyone.
+    """
+
+    def __init__(self) -> None:
+        self.trips: Counter[str] = Counter()  # by API, since the last report
 
     def check(self, api: Api, origin: str) -> None:
-        health = self.get(origin)
-        if health and (left := health.open_until - asyncio.get_running_loop().time()) > 0:
-            raise NotSent(
-                f"{api.name} failed {health.failures} times in a row, "
-                f"so it is left alone for another {math.ceil(left)}s"
-            )
+        for who in (caller.get(), _EVERYONE) if self else ():
+            health = self.get((origin, who))
+            if health and (left := health.open_until - asyncio.get_running_loop().time()) > 0:
+                raise NotSent(
+                    f"{api.name} failed {health.failures} times in a row, "
+                    f"so it is left alone for another {math.ceil(left)}s"
+                )
 
-    def note(self, api: Api, origin: str, *, failed: bool) -> None:
-        if not failed:
-            self.pop(origin, None)
-        elif api.breaker:
-            health = self.setdefault(origin, _Health())
-            health.failures += 1
-            if health.failures >= api.breaker.failures:
-                health.open_until = asyncio.get_running_loop().time() + api.breaker.cooldown
+    def note(self, api: Api, origin: str, outcome: Exception | int) -> None:
+        who = _EVERYONE if isinstance(outcome, NotSent) else caller.get()
+        if isinstance(outcome, int):
+            self.pop((origin, _EVERYONE), None)
+            if outcome < 500:
+                self.pop((origin, who), None)
+                return
+        if not api.breaker:
+            return
+        if len(self) >= _MOST_BREAKERS:
+            del self[next(iter(self))]
+        health, now = self.setdefault((origin, who), _Health()), asyncio.get_running_loop().time()
+        health.failures += 1
+        if health.failures >= api.breaker.failures:
+            if health.open_until <= now:
+                self.trips[api.name] += 1
+                details = api.name, health.failures, who or "everyone", api.breaker.cooldown
+                log.warning("%s failed %d times in a row: the breaker stops %s for %gs", *details)
+            health.open_until = now + api.breaker.cooldown
 
 
 class _Upload:
@@ -85,9 +115,9 @@ async def start(
         response = await _first_byte(ctx, with_credentials(api, request), api.timeout, give_up)
     except (NotSent, Broken) as error:
         if str(error) != CANCELLED:
-            breakers.note(api, request.origin, failed=True)
+            breakers.note(api, request.origin, error)
         raise
-    breakers.note(api, request.origin, failed=response.head.status >= 500)
+    breakers.note(api, request.origin, response.head.status)
     return response
 
 
@@ -116,14 +146,17 @@ async def _first_byte(
 
 async def fetch(ctx: Context, api: Api, request: Request, timeout: float, breaker: bool) -> Reply:
     """One of Checkvalve's own reads, whole. Raises NotSent or Broken."""
-    breakers = ctx.local(Breakers) if breaker else Breakers()
+    request, timeout = with_credentials(api, request), min(timeout, api.timeout)
+    if not breaker:
+        return await _whole(ctx, request, timeout)
+    breakers = ctx.local(Breakers)
     breakers.check(api, request.origin)
     try:
-        reply = await _whole(ctx, with_credentials(api, request), min(timeout, api.timeout))
-    except (NotSent, Broken):
-        breakers.note(api, request.origin, failed=True)
+        reply = await _whole(ctx, request, timeout)
+    except (NotSent, Broken) as error:
+        breakers.note(api, request.origin, error)
         raise
-    breakers.note(api, request.origin, failed=reply.status >= 500)
+    breakers.note(api, request.origin, reply.status)
     return reply
 
 

@@ -83,6 +83,21 @@ async def _find_call(store: Store, call_id: str, *, to_the_end: bool = True) -> 
     return view
 
 
+async def _writes_since_the_read(store: Store, call: CallView) -> list[str]:
+    """The run's last few. One of them may be what changed the resource."""
+    beliefs = call.facts.beliefs if call.facts else []
+    since = min((belief.read_at for belief in beliefs), default=call.at)
+    found, beyond = [], await store.log_before(since - _CLOCK_MARGIN)
+    async with contextlib.aclosing(entries(store, call.run, beyond)) as log:
+        async for entry in log:
+            if isinstance(event := parse(entry), CallEvent):
+                if event.call == call.id:
+                    break
+                if event.kind == State.APPLIED and event.at > since:
+                    found.append(event.call)
+    return found[-_MOST_RELATED:]
+
+
 async def _trace_call(store: Store, call: CallView) -> Traced:
     calls = {call.id: call}
 
@@ -94,6 +109,8 @@ async def _trace_call(store: Store, call: CallView) -> Traced:
     await add(call.caused_by)
     if first := calls.get(call.repeats or ""):
         await add(first.caused_by)
+    if call.verdict == "stale" or (call.shadow and call.shadow.verdict == "stale"):
+        await add(await _writes_since_the_read(store, call))
     repeats = await store.log(tag=events.repeats_of(call.id), limit=_MOST_RELATED)
     await add([parse(entry).by or "" for entry in repeats])
     steps = []

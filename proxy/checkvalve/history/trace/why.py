@@ -46,6 +46,7 @@ def why(trace: Traced, width: int = 100) -> list[str]:
         "Why twice": [_why_again(first, call)] if first else [],
         "Relied on": [whose + line for line in _beliefs(judged, calls)],
         "Changed": _changes(call),
+        "Own write": _own_writes(call, calls),
         "Rules": _rules(call),
         "Limits": [_limit(entry) for entry in _facts(call).limits],
         "Workflow": [*_machines(call), *map(words.event_line, trace.events)],
@@ -175,6 +176,39 @@ def _changes(call: CallView) -> list[str]:
                 if (new := dig(now, field)) is not ABSENT and new != old
             ]
     return lines or (["nothing that is watched"] if beliefs and call.verdict != "stale" else [])
+
+
+def _own_writes(call: CallView, calls: dict[str, CallView]) -> list[str]:
+    """For each stale resource: the run's likeliest write that did not name it, and the cure."""
+    facts, lines, changed = _facts(call), [], _changes(call)
+    read_at = {belief.resource: belief.read_at for belief in facts.beliefs}
+    for resource in facts.resources:
+        name, (own_api, kind, params) = str(resource), resource.ref
+        writes = [
+            other
+            for other in calls.values()
+            if other.outcome == "applied"
+            and other.run == call.run
+            and read_at.get(name, call.at) < other.at < call.at
+            and name not in map(str, _facts(other).resources)
+        ]
+        if not writes or not any(line.startswith((f"{name}:", f"{name} ")) for line in changed):
+            continue
+        likely = max(writes, key=lambda it: (any(_argument(it, p) for p in params), it.at))
+        arguments = ", ".join(_argument(likely, param) or "ID" for param in params)
+        api = "" if likely.api == own_api else f"{own_api}."
+        action = likely.action or f"an action for {likely.method} {likely.url}"
+        lines += [
+            f"{_mention(likely.id, calls, call)} may have changed {name}, and did not name it.",
+            f"If so, add this to the `state` of {action}:",
+            f"  {kind}: {api}{kind}({arguments})",
+        ]
+    return lines
+
+
+def _argument(call: CallView, value: str) -> str | None:
+    fields = call.args.items() if isinstance(call.args, dict) else ()
+    return next((f"args.{name}" for name, item in fields if str(item) == value), None)
 
 
 def _value(facts: LoggedFacts, place: list[Any] | None) -> Any:

@@ -20,7 +20,9 @@ from checkvalve.engine.request.routing import find_route
 from checkvalve.engine.send.relay import refusal_reply
 from checkvalve.server.capacity.admission import Admission
 from checkvalve.server.capacity.connections import OpenConnections
+from checkvalve.server.gateway import pages
 from checkvalve.server.gateway.client import HttpClient
+from checkvalve.server.gateway.rewriting import GatewayClient, is_authorization
 from checkvalve.server.gateway.upstream import HttpUpstream, wire_headers
 from checkvalve.server.note import (
     AGENT_HEADER,
@@ -54,7 +56,7 @@ class Gateway:
         self._tokens = tokens
         self._admission = admission
         self._connections = connections
-        self.active = 0
+        self.active = self.websockets = 0
 
     async def public(self, incoming: web.BaseRequest) -> web.StreamResponse:
         token = incoming.headers.get(TOKEN_HEADER, "")
@@ -67,19 +69,29 @@ class Gateway:
         return await self._serve(incoming, note)
 
     async def _serve(self, incoming: web.BaseRequest, note: Note) -> web.StreamResponse:
-        client = HttpClient(incoming, self._upstream)
         headers = wire_headers(incoming.raw_headers)
         request = Request(incoming.method, note.origin, incoming.raw_path, headers)
+        client = HttpClient(incoming, self._upstream)
+        if not note.origin:
+            client = GatewayClient(incoming, self._upstream, self._engine.context, request)
         if incoming.body_exists:
             request.body = client.body()
         connection, ticket = incoming.transport, None
         if connection:
             self._connections.call_began(connection)
         self.active += 1
+        upgrade = "websocket" in incoming.headers.get("Upgrade", "").lower()
+        self.websockets += upgrade
         try:
+            if isinstance(client, GatewayClient) and await self._sends_browser_on(incoming, client):
+                return client.response or web.Response(status=499)
             caller = await self._identify(incoming, note)
+            if not self._tokens:
+                pages.check(incoming, note.origin)
             # Refusing the interceptor's question would close tunnels whose token is good.
             ticket = None if note.question else self._admission.enter(caller, request)
+            if isinstance(client, GatewayClient):
+                await client.translate()
         except Exception as error:
             await self._turn_away(refusal_for(error), request, note, client)
         else:
@@ -90,16 +102,23 @@ class Gateway:
             elif not note.origin and request.path == STATE_PATH and request.method == "GET":
                 await client.send(await self._state(request, caller))
             else:
-                upgrade = "websocket" in incoming.headers.get("Upgrade", "").lower()
                 await self._engine.handle(request, caller, client, websocket=upgrade)
         finally:
             self.active -= 1
+            self.websockets -= upgrade
             if ticket:
                 self._admission.leave(ticket)
             if connection:
                 self._connections.call_ended(connection)
         # With no response, the agent has left.
         return web.Response(status=499) if client.response is None else client.response
+
+    async def _sends_browser_on(self, incoming: web.BaseRequest, client: GatewayClient) -> bool:
+        """A person signs in at the upstream itself. Nothing is sent from here."""
+        if incoming.headers.get("Sec-Fetch-Mode") != "navigate" or not is_authorization(incoming):
+            return False
+        await client.redirect_to_upstream()
+        return True
 
     async def _turn_away(
         self, refusal: Refusal, request: Request, note: Note, client: HttpClient
@@ -141,8 +160,7 @@ class Gateway:
             if caller.run is None and caller.agent == DEFAULT_AGENT:
                 raise Unreadable(f"Name yourself with {AGENT_HEADER} and {RUN_HEADER}.")
             payload = Payload(request, ctx.bounds)
-            identity = identify(ctx.vault, None, request.headers, payload, caller.agent)
-            run = await ctx.runs.name(caller, identity)
+            _, run, *_ = await identify(ctx, None, request.headers, payload, caller)
             resources = await beliefs_of(ctx, run, caller.agent)
         except (Unreadable, StoreError) as error:
             return _refusal(refusal_for(error))

@@ -80,8 +80,14 @@ def signing_key(home: Home, vault: Vault) -> bytes:
     """Replicas derive the same one. It is left in the home folder, for the receiver's operator."""
     if not (secret := os.environ.get(SECRET_VARIABLE, "").strip()):
         key = bytes.fromhex(vault.name("webhook", "key", 1) + vault.name("webhook", "key", 2))
+    else:
+        key = _given_key(secret)
+    if not secret.startswith(_PREFIX):  # the only form that the standard's libraries take
         home.write(home.path / "notify.secret", _PREFIX.encode() + base64.b64encode(key) + b"\n")
-        return key
+    return key
+
+
+def _given_key(secret: str) -> bytes:
     key = os.fsencode(secret)
     if secret.startswith(_PREFIX):
         try:

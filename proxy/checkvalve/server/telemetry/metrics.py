@@ -17,6 +17,7 @@ from checkvalve.engine.observing import Handled
 from checkvalve.engine.state import keys
 from checkvalve.server.process.children import Child
 from checkvalve.server.process.reloading import Reloader
+from checkvalve.store.base import Put
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -73,6 +74,7 @@ class Metrics:
         self._calls: Counter[tuple[str, ...]] = Counter()
         self._durations: dict[str, list[float]] = {}
         self._overloads = 0
+        self._trips: Counter[str] = Counter()
         self._open: dict[Child | None, int] = {}
         self._asked: dict[Child, asyncio.Task[None]] = {}
 
@@ -103,6 +105,7 @@ class Metrics:
     def _add(self, source: Child | None, report: Report) -> None:
         self._open[source] = report["open"]
         self._overloads += report["overloads"]
+        self._trips.update(report["trips"])
         for (api, action, verdict), row in report["calls"]:
             self._calls[api, action, verdict or "none"] += sum(row[:-1])
             before = self._durations.get(api) or _empty_row()
@@ -124,6 +127,7 @@ class Metrics:
         yield durations
         yield _family("open_calls", "Calls in flight or parked.", {(): sum(self._open.values())})
         yield _family("overloads_total", "Calls refused for lack of room.", {(): self._overloads})
+        yield _family("breaker_trips_total", "Times that a breaker opened.", self._trips, "api")
 
     def _of_server(self) -> Iterable["Metric"]:
         reloader, restarts = self._reloader, Counter[str]()
@@ -137,8 +141,9 @@ class Metrics:
         yield _family("notifications_total", "Attempts to notify.", self._notifications, "result")
 
     async def _of_queue(self) -> list["Metric"]:
-        store, meaning = self._context.store, "1 if the store answers."
+        store, meaning = self._context.store, "1 if the store takes writes."
         try:
+            await store.commit([Put("probe", b"", 60)])  # a full store still answers reads
             queued = await store.members(keys.QUEUE, limit=_ALL)
             overdue = await store.members(keys.OVERDUE, limit=_ALL)
             unknown = 0

@@ -45,6 +45,7 @@ class Proof:
     detail: str = ""
     quiet: bool = False  # if unknown, it enters the queue only once it is in a call's way
     continues: bool = False  # it had no effect yet, and the client will send its next round
+    task: str = ""  # the upstream carries on with it, as the task that has this id
 
 
 def status_proof(status: int) -> Proof:
@@ -66,6 +67,7 @@ class Message:
     proves_by_body = False  # `proof` needs the whole reply
     is_batch = False
     hanging_up_cancels = False
+    is_later_round = False  # it answers the upstream's question; `released_meaning` is the first's
     # Where a call is cancelled by another message: this one's names, and those that it cancels.
     names: Sequence[str] = ()
     cancels: Sequence[str] = ()
@@ -73,6 +75,10 @@ class Message:
     def meaning(self, payload: Payload, ignore: Sequence[str]) -> Any:
         """JSON data that is equal for two requests exactly when they ask for the same."""
         return payload.meaning(ignore)
+
+    def released_meaning(self, payload: Payload, ignore: Sequence[str]) -> Any:
+        """What a released version took for `meaning`, or None if that is the same."""
+        return None
 
     def refusal(self, refusal: Refusal, text: str) -> Reply | None:
         """None leaves the shape to the API's dialect."""

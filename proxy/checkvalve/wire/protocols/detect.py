@@ -7,20 +7,77 @@ rules of the tools and fields that it names to those of the HTTP call.
 
 from typing import Any
 
-from checkvalve.core.address import Segments
+from checkvalve.core.address import Segments, plain_segments
 from checkvalve.core.errors import Unreadable
-from checkvalve.core.http import Bounds, Request, media_type
+from checkvalve.core.http import Bounds, Reply, Request, media_type
+from checkvalve.core.values import dig
+from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.policy.model import Api
 from checkvalve.wire.jsontext import parse_json
 from checkvalve.wire.payload import Payload
-from checkvalve.wire.protocols import aws, git, mcp
-from checkvalve.wire.protocols.base import PLAIN, Message
+from checkvalve.wire.protocols import aws, git, jsonrpc, mcp, oauth
+from checkvalve.wire.protocols.base import PLAIN, Message, json_reply
 
 
 def detect(
     api: Api, segments: Segments | None, request: Request, payload: Payload, bounds: Bounds
 ) -> Message:
     """`segments` is the path below the base URL, or None if it lies elsewhere."""
+    if _is_old_mcp(api, request, payload):
+        return _OldTransport()
+    if _is_sign_in(api, segments, request, payload):
+        return oauth.SignIn()
+    message = _named_protocol(api, segments, request, payload, bounds)
+    if message is PLAIN and request.method == "POST" and jsonrpc.is_json_rpc(payload.json):
+        return jsonrpc.JsonRpcMessage(payload.json)
+    return message
+
+
+class _OldTransport(Message):
+    """Its results come on another connection, so no outcome could be known."""
+
+    def __init__(self) -> None:
+        reason = "MCP's old HTTP+SSE transport cannot be guarded. Connect by streamable HTTP."
+        self.problem = Refusal(Verdict.INVALID, reason)
+
+    def refusal(self, refusal: Refusal, text: str) -> Reply:
+        reply = json_reply({"error": {"code": refusal.verdict, "message": text}}, refusal.status)
+        reply.reason = "The HTTP+SSE transport is not supported"  # all that some clients show
+        return reply
+
+
+def _is_old_mcp(api: Api, request: Request, payload: Payload) -> bool:
+    if request.method == "GET":
+        is_stream = "text/event-stream" in request.headers.get("Accept", "")
+        # Where writes pass unnamed, such a stream may be anything, and does no harm.
+        may_be_mcp = "mcp" in api.protocols or (
+            not api.actions and not api.resources and api.unmatched["write"] != "allow"
+        )
+        is_new = mcp.SESSION_HEADER in request.headers or mcp.VERSION_HEADER in request.headers
+        return is_stream and may_be_mcp and not is_new and request.path.rstrip("/").endswith("/sse")
+    if "mcp" not in api.protocols and api.unmatched["write"] == "allow":
+        return False
+    return (
+        any(name in ("sessionId", "session_id") for name, _ in payload.query)
+        and not request.path.rstrip("/").endswith("/mcp")
+        and dig(payload.json, "method") in ("initialize", "tools/call")
+    )
+
+
+def _is_sign_in(api: Api, segments: Segments | None, request: Request, payload: Payload) -> bool:
+    """Never with an injected key: the agent would get a token that works without Checkvalve."""
+    if request.method != "POST" or api.inject:
+        return False
+    may_be_mcp = "mcp" in api.protocols or not api.actions
+    looks_so = oauth.token_request(request, payload) or (
+        may_be_mcp and oauth.registers_client(request, payload, plain_segments(request.path))
+    )
+    return bool(looks_so) and not api.action_router.find("POST", segments)
+
+
+def _named_protocol(
+    api: Api, segments: Segments | None, request: Request, payload: Payload, bounds: Bounds
+) -> Message:
     if segments is None:
         return PLAIN
     last = segments[-1].lower() if segments else ""
@@ -100,7 +157,7 @@ def _graphql_request(request: Request, payload: Payload, bounds: Bounds) -> Any:
     if media_type(request.headers) == "application/graphql":
         body = {"query": body}
     elif payload.form and isinstance(args.get("operations"), str):  # a multipart upload
-        body = parse_json(args.pop("operations"), bounds.depth)
+        body = parse_json(args.pop("operations"), bounds.depth, bounds.values)
     elif not isinstance(body, list):
         return args
     if "query" in args:

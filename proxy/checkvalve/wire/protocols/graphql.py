@@ -14,7 +14,7 @@ from checkvalve.core.http import Bounds, Reply
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import ABSENT, canonical, dig, shown
 from checkvalve.core.verdicts import Refusal
-from checkvalve.wire.jsontext import given_twice, number, parse_json, too_deep
+from checkvalve.wire.jsontext import given_twice, number, parse_json, too_deep, too_many
 from checkvalve.wire.payload import Payload, json_meaning, reply_data
 from checkvalve.wire.protocols.base import (
     MOST_OPERATIONS,
@@ -27,8 +27,6 @@ from checkvalve.wire.protocols.base import (
 
 _STORED_QUERY = ("id", "documentId", "queryId", "doc_id")
 _PARAMS = ("query", "variables", "operationName", "extensions", *_STORED_QUERY)
-_MOST_TOKENS = 50_000
-_MOST_SELECTIONS = 50_000  # fragments can make a short document expand without bound
 
 
 def looks_like_graphql(body: Any) -> bool:
@@ -51,7 +49,8 @@ class GraphqlMessage(Message):
             if not self._entries:
                 raise Unreadable("The GraphQL batch is empty.")
             for index, entry in enumerate(self._entries):
-                for operation, shape in _Document(entry, index, bounds).operations():
+                budget = bounds.values // 2 // min(len(self._entries), MOST_OPERATIONS)
+                for operation, shape in _Document(entry, index, bounds, budget).operations():
                     found.append(operation)
                     self._shapes.append(shape)
                     if len(found) > MOST_OPERATIONS:
@@ -131,19 +130,20 @@ def _state(result: Any) -> State:
 class _Document:
     """One entry of a request: a query, its variables, and the name of the operation to run."""
 
-    def __init__(self, entry: Any, index: int, bounds: Bounds) -> None:
+    def __init__(self, entry: Any, index: int, bounds: Bounds, budget: int) -> None:
         if not isinstance(entry, dict):
             raise Unreadable("A GraphQL request must be a JSON object.")
         if any(name not in _PARAMS and name.lower() in map(str.lower, _PARAMS) for name in entry):
             raise Unreadable("A field of the GraphQL request has the wrong case.")
         self._entry, self._index, self._bounds = entry, index, bounds
         self._variables = self._object("variables")
-        self._budget = _MOST_SELECTIONS
+        # Fragments can make a short document expand without bound.
+        self._budget = self._most = budget
 
     def _object(self, name: str) -> dict[str, Any]:
         value = self._entry.get(name) or {}
         if isinstance(value, str):  # in a URL, or from an older client
-            value = parse_json(value, self._bounds.depth) or {}
+            value = parse_json(value, self._bounds.depth, self._bounds.values) or {}
         if not isinstance(value, dict):
             raise Unreadable(f"The GraphQL `{name}` must be an object.")
         return dict(value)
@@ -170,8 +170,10 @@ class _Document:
 
     def _root_fields(self, query: str) -> Iterator[tuple[Operation, Any]]:
         try:
-            document = graphql.parse(query, no_location=True, max_tokens=_MOST_TOKENS)
+            document = graphql.parse(query, no_location=True, max_tokens=self._most)
         except graphql.GraphQLError as error:
+            if f"more than {self._most} tokens" in error.message:
+                raise too_many("tokens in a GraphQL query", self._most) from None
             where = f" at line {error.locations[0].line}" if error.locations else ""
             raise Unreadable(f"The GraphQL query has a syntax error{where}.") from None
         definitions = document.definitions
@@ -214,7 +216,7 @@ class _Document:
     def _spend(self) -> None:
         self._budget -= 1
         if self._budget < 0:
-            raise TooLarge("The GraphQL query expands to too many fields.")
+            raise too_many("fields in a GraphQL query, once it is expanded", self._most)
 
     def _inside(self, node: Any, within: tuple[str, ...]) -> tuple[Any, tuple[str, ...]]:
         """A fragment's definition, and the fragments that lead to it."""

@@ -26,6 +26,7 @@ from checkvalve.wire.protocols.base import (
     json_reply,
     status_proof,
 )
+from checkvalve.wire.protocols.jsonrpc import NEVER_RAN
 from checkvalve.wire.protocols.sse import EventReader
 
 SESSION_HEADER = "Mcp-Session-Id"
@@ -47,13 +48,19 @@ _READS = (
 # The parts of `params` that differ between the rounds or attempts of one call.
 _INCIDENTAL = ("_meta", "arguments", "inputResponses", "requestState")
 _STORED = "application/x-checkvalve-responses"
-_NEVER_RAN = (-32700, -32600, -32601, -32602)
+_HEADER_MISMATCH = -32020
+# Beside JSON-RPC's own: the client lacks a capability or the revision, or must sign in first.
+_NEVER_RAN = (*NEVER_RAN, _HEADER_MISMATCH, -32021, -32022, -32042)
 _PARSE_ERROR, _INVALID_REQUEST, _SERVER_ERROR = -32700, -32600, -32000
 
 
 def is_mcp_method(method: Any) -> bool:
     named = method in (_TOOL_CALL, *_PROTOCOL_ONLY, *_READS)
     return named or (isinstance(method, str) and method.startswith("notifications/"))
+
+
+class _HeaderMismatch(Unreadable):
+    pass
 
 
 class SessionTraffic(Message):
@@ -89,6 +96,7 @@ class McpMessage(Message):
                 raise problem
             self._check_batch()
             self.operations = [self._operation(entry) for entry in self.entries]
+            self.is_later_round = any(self._answers)
         except Unreadable as malformed:
             self.problem = malformed
 
@@ -144,9 +152,20 @@ class McpMessage(Message):
             else:
                 agrees = stated.get(name) is None or _header_text(value) == stated[name]
             if not agrees:
-                raise Unreadable(f"The header {spelling[:100]} disagrees with the body.")
+                raise _HeaderMismatch(f"The header {spelling[:100]} disagrees with the body.")
+
+    @property
+    def _answers(self) -> list[Any]:
+        return [(request.get("params") or {}).get("inputResponses") for request in self._requests]
 
     def meaning(self, payload: Payload, ignore: Sequence[str]) -> Any:
+        asked = self._asked(payload, ignore)
+        return [*asked, json_meaning(self._answers, ())] if self.is_later_round else asked
+
+    def released_meaning(self, payload: Payload, ignore: Sequence[str]) -> Any:
+        return self._asked(payload, ignore) if self.is_later_round else None
+
+    def _asked(self, payload: Payload, ignore: Sequence[str]) -> list[Any]:
         said: list[Any] = []
         for entry, operation in zip(self.entries, self.operations, strict=True):
             if operation.name:
@@ -165,6 +184,12 @@ class McpMessage(Message):
         error["data"] = {"verdict": refusal.verdict}
         if not self._requests:
             return json_reply({"jsonrpc": "2.0", "id": None, "error": error}, refusal.status)
+        if isinstance(self.problem, _HeaderMismatch):
+            error["code"] = _HEADER_MISMATCH
+        # The revision has a status of its own for this, and a client signs in again only on a 401.
+        if error["code"] == _HEADER_MISMATCH or refusal.status == 401:
+            errors = [{"jsonrpc": "2.0", "id": r["id"], "error": error} for r in self._requests]
+            return json_reply(self._envelope(errors), refusal.status)
         result = {
             "content": [{"type": "text", "text": text}],
             "isError": True,
@@ -246,7 +271,7 @@ class McpMessage(Message):
         writes = [request for request in self._requests if request["method"] == _TOOL_CALL]
         proofs = [_proof(found.get(as_text(r["id"]))) for r in writes or self._requests]
         if len({proof.state for proof in proofs}) == 1:
-            return proofs[0]
+            return replace(proofs[0], task="") if self.is_batch else proofs[0]
         return Proof(State.UNKNOWN, "only some calls of the batch succeeded")
 
     def to_store(self, reply: Reply, bounds: Bounds) -> Reply:
@@ -276,7 +301,12 @@ class McpMessage(Message):
         result: dict[str, Any] = {"content": [{"type": "text", "text": compact(item)}]}
         if isinstance(item, dict):
             result["structuredContent"] = item
-        return _stored([{"jsonrpc": "2.0", "result": result}])
+        return stored_response({"result": result})
+
+
+def stored_response(response: dict[str, Any]) -> Reply:
+    """From a result or an error, for whichever request comes to ask."""
+    return _stored([{"jsonrpc": "2.0", **response}])
 
 
 def _stored(responses: list[Any]) -> Reply:
@@ -331,6 +361,9 @@ def _proof(response: Any) -> Proof:
         return Proof(State.FAILED if never_ran else State.UNKNOWN, f"the error {shown(error)}")
     if result.get("resultType") == "input_required":
         return Proof(State.FAILED, "it needs input from the client first", continues=True)
+    task = result if result.get("resultType") == "task" else result.get("task")
+    if isinstance(task_id := dig(task, "taskId"), str):
+        return Proof(State.APPLIED, task=task_id)
     if result.get("isError"):
         said = shown(_tool_output(result, Bounds())[0])
         return Proof(State.UNKNOWN, f"the tool reported the error {said}", quiet=True)

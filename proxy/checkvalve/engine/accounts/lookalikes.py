@@ -1,0 +1,131 @@
+"""Writes that are equal but for their credentials: one account's retry, or two accounts' calls.
+
+Each write joins a list of its run's lookalikes, and one of its account's if its token names one.
+An earlier call on those lists is
+
+- this call's own, if the tokens name one account and the upstream has accepted this one, or if the
+  run and the Idempotency-Key are the same;
+- otherwise a reason to hold it, for as long as it could be the retry of that call.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from checkvalve.core import codec
+from checkvalve.core.ids import digest
+from checkvalve.core.lifecycle import LOCKING, OPEN, OWNED, State
+from checkvalve.engine.accounts.sign_in import accepted_key
+from checkvalve.engine.context import Context
+from checkvalve.engine.stages import Matched, Repeat
+from checkvalve.engine.state import keys
+from checkvalve.engine.state.records import Record
+from checkvalve.policy.model import DAY
+from checkvalve.store.base import Entry, Expect, Op, Put, version_of
+
+_DOUBT = "lookalike "  # and the earlier call's id, as a finding's id
+_PATIENCE = 5.0  # with a call in flight: once its agent has the reply, no doubt is left
+_DELIVERY_TAKES = 0.25  # to be stored, after the outcome
+_MOST_FINISHED = 16
+
+
+class _Listed(NamedTuple):
+    call: str
+    identity: str
+    claimed: str
+    key: str  # a digest of its run and Idempotency-Key
+
+
+class Lookalike(NamedTuple):
+    record: Record
+    same_claim: bool
+    same_key: bool
+    other_claim: bool
+
+
+class Found(NamedTuple):
+    others: list[Lookalike]  # the newest first
+    ops: list[Op]  # put this call on the lists, unless they have changed meanwhile
+
+
+def keys_of(matched: Matched) -> list[str]:
+    account, content = matched.account, matched.names.content
+    owners = [[account.run, matched.call.agent], *filter(None, [account.claimed])]
+    return [keys.lookalikes(digest(owner, content)) for owner in owners] if content else []
+
+
+async def find(
+    ctx: Context, matched: Matched, stored: Mapping[str, Entry | None], client_key: str
+) -> Found:
+    call, account, found = matched.call, matched.account, Found([], [])
+    key = digest(account.run, call.agent, client_key)[:16] if client_key else ""
+    own, seen = _Listed(call.id, call.identity, account.claimed, key), {call.id}
+    for is_of_account, name in enumerate(keys_of(matched)):
+        entry, kept = stored[name], [own]
+        listed = codec.decode(entry.value, list[_Listed]) if entry else []
+        records = await ctx.ledger.get_many([it.call for it in listed]) if listed else []
+        for it, record in zip(listed, records, strict=True):
+            if record is None or record.id == call.id:
+                continue
+            is_of_use = record.state in (State.APPLIED, State.DENIED) and (
+                len(kept) < _MOST_FINISHED or not (is_of_account or record.awaited)
+            )
+            if record.state not in OPEN and not is_of_use:
+                continue
+            kept.append(it)
+            is_other = it.identity != call.identity or account.in_params
+            if is_other and call.fingerprint not in record.claims[:1] and it.call not in seen:
+                seen.add(it.call)
+                same = bool(own.claimed) and it.claimed == own.claimed
+                differs = bool(own.claimed and it.claimed) and not same
+                same_key = bool(key) and it.key == key and not differs
+                found.others.append(Lookalike(record, same, same_key, differs))
+        found.ops.extend([Expect(name, version_of(entry)), Put(name, codec.encode(kept), ctx.keep)])
+    return found
+
+
+async def await_flight(ctx: Context, found: Found, since: float) -> bool:
+    """Waits a while for a lookalike that is about to be answered. Says whether it has waited."""
+    now = ctx.store.now()
+    for record, *_ in found.others if now - since < _PATIENCE else ():
+        if record.state in OWNED:
+            await ctx.store.wait(keys.call(record.id), record.version, since + _PATIENCE - now)
+            return True
+        is_fresh = record.awaited and now - record.settled_at < _DELIVERY_TAKES
+        if is_fresh and await is_unanswered(ctx, record):
+            await asyncio.sleep(_DELIVERY_TAKES / 10)
+            return True
+    return False
+
+
+async def is_accepted(ctx: Context, matched: Matched) -> bool:
+    return matched.account.is_issued or any(await ctx.store.read([accepted_key(matched)]))
+
+
+async def is_unanswered(ctx: Context, record: Record) -> bool:
+    """It may have taken effect, and no agent knows that."""
+    if record.state is not State.APPLIED:
+        return record.state in LOCKING
+    is_recent = ctx.store.now() - record.settled_at < DAY
+    return is_recent and (await ctx.replies.deliveries(record, ""))[0] is None
+
+
+def doubt(record: Record) -> Repeat:
+    ended = "which took effect" if record.state is State.APPLIED else "whose outcome is not known"
+    reason = (
+        f"But for its credential it equals call {record.id}, {ended}. If both are for one "
+        "account, as after a refreshed token, sending this one would do it twice."
+    )
+    return Repeat(_DOUBT + record.id, reason, repeats=record.id)
+
+
+def is_in_doubt(held: Record) -> bool:
+    return any(name.startswith(_DOUBT) for name in held.findings)
+
+
+async def is_held_needlessly(ctx: Context, held: Record) -> bool:
+    """It was held only for lookalikes, and they have had no effect after all."""
+    if not held.findings or not all(name.startswith(_DOUBT) for name in held.findings):
+        return False
+    others = await ctx.ledger.get_many([name.removeprefix(_DOUBT) for name in held.findings])
+    return all(other and other.state not in (*OPEN, State.APPLIED) for other in others)

@@ -1,0 +1,83 @@
+"""Notes what the upstream says of credentials: which it issues for whom, and which it accepts."""
+
+from typing import Any
+
+from checkvalve.core.address import plain_segments
+from checkvalve.core.errors import StoreError
+from checkvalve.core.lifecycle import State
+from checkvalve.engine.context import Context
+from checkvalve.engine.stages import Committed, Guard, Matched, Result
+from checkvalve.engine.state import keys
+from checkvalve.store.base import Op, Put
+from checkvalve.wire.credentials import bare_token, credential
+from checkvalve.wire.protocols import oauth
+
+_MOST_NOTED = 10_000
+
+
+class _Noted(set[str]):
+    """The credentials that this process has stored as accepted."""
+
+
+def accepted_key(matched: Matched) -> str:
+    return keys.accepted(f"{matched.api.name}:{matched.call.identity}")
+
+
+def is_exchange(sent: Matched) -> bool:
+    request = sent.call.request
+    return oauth.mints_app_token(request) or bool(oauth.token_request(request, sent.payload))
+
+
+async def _account(ctx: Context, sent: Committed, access: str) -> tuple[str, str]:
+    """That of the new access token, and that of the refresh token."""
+    request, name = sent.call.request, ctx.vault.name
+    where, fields = plain_segments(request.path), oauth.token_request(request, sent.payload)
+    if not fields:
+        return name(sent.base.site, where), ""
+    asked: dict[str, Any] = {
+        field: oauth.lasting_claims(value) or value
+        for field, value in fields.items()
+        if field not in oauth.OF_ONE_REQUEST
+    }
+    if isinstance(refresh := fields.get("refresh_token"), str):
+        known = await ctx.accounts.of([refresh], sent.base.site)
+        root = known.get(refresh) or name(sent.base.site, refresh)
+        # A field of the provider's own may switch to another tenant.
+        own = {field: value for field, value in asked.items() if field not in oauth.OF_THE_CLIENT}
+        return name(root, own) if own else root, root
+    if fields.keys() & {"code", "device_code"}:  # a person has signed in, and nothing says who
+        return (account := name(sent.base.site, access)), account
+    client = [bare_token(value) for _, value in credential(request.headers, [])]
+    client_claims = [oauth.lasting_claims(token) or token for token in client]
+    account = name(sent.base.site, where, asked, client_claims, sent.account.chosen)
+    return account, account
+
+
+async def _links(ctx: Context, sent: Committed, access: str, refresh: str) -> list[Op]:
+    try:
+        account, root = await _account(ctx, sent, access)
+    except StoreError:  # the token then stands for itself, like any other
+        return []
+    links = [ctx.accounts.link(access, account, ctx.keep)]
+    if refresh and root:
+        links.append(ctx.accounts.link(refresh, root, ctx.keep, sent.base.site))
+    return links
+
+
+async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
+    if result.reply and is_exchange(sent):
+        access, refresh = oauth.issued(result.reply, ctx.bounds)
+        result.if_applied += await _links(ctx, sent, access, refresh) if access else []
+        return
+    # Any other request may go to a public path, which answers whatever token it is given.
+    has_read = any(belief.watched is not None for belief in result.seen.values())
+    if has_read or (sent.is_write and sent.is_tracked and result.state is State.APPLIED):
+        noted, key = ctx.local(_Noted), accepted_key(sent)
+        if key not in noted:
+            if len(noted) >= _MOST_NOTED:
+                noted.clear()
+            noted.add(key)
+            result.ops.append(Put(key, b"", ctx.keep))
+
+
+GUARD = Guard(lambda *_: True, settle=_settle, outlasts_shadow=True)
