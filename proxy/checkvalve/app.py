@@ -9,6 +9,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -76,20 +77,27 @@ class _Server:
         self._about: dict[str, Any] = {}  # shared with the admin API
 
     def _check(self, policy: "Policy") -> None:
+        from checkvalve.server.gateway.upstream import with_certificate
+
         for url, api in policy.guarded:
             if url.port in self._ports.values() and url.covers(self._settings.host, url.port):
                 raise UsageError(f"{api.name}'s upstream {url} is one of Checkvalve's own ports")
+        for api in policy.apis.values():
+            if api.certificate:
+                with_certificate(self._settings.upstream_ca, api.certificate)
 
     async def run(self, sources: Sequence[Source], policy: "Policy", on_ready: Ready) -> None:
         from checkvalve.engine.admin import workflows
         from checkvalve.node import DRAIN, Node
         from checkvalve.server.process.reloading import Reloader
+        from checkvalve.server.proxy.destinations import refuse_own_proxy
 
         self._check(policy)
         loop, stop, children = asyncio.get_running_loop(), asyncio.Event(), self._children
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop.set)
         node = self._node = Node(self._settings, self._home, policy)
+        await refuse_own_proxy(node.proxies, self._ports.values())
         async with contextlib.AsyncExitStack() as stack:
             await node.start(stack, self._sockets, self._note_secret)
             reloader = Reloader(node.engine, self._settings, sources, children, self._check)
@@ -161,6 +169,7 @@ class _Server:
     def _config(self, child: Child) -> dict[str, Any]:
         from checkvalve.server.process.policy_files import packed
         from checkvalve.server.process.reloading import guarded_hosts
+        from checkvalve.server.proxy.destinations import redis_nodes
 
         settings, secret = self._settings, {"note_secret": self._note_secret}
         if child.role == "gateway":
@@ -171,6 +180,8 @@ class _Server:
             **self._modes(),
             **guarded_hosts(self._reloader.policy),
             "ports": self._ports,
+            "redis": redis_nodes(settings.redis),
+            "upstream_proxy": settings.upstream_proxy,
             "max_calls": settings.max_calls,
             "log_format": settings.log_format,
         }
@@ -181,6 +192,8 @@ class _Server:
 
     def _describe(self) -> None:
         reloader, policy = self._reloader, self._reloader.policy
+        apis, files = policy.apis.values(), [source.file for source in reloader.sources]
+        files += filter(None, [self._settings.upstream_ca])
         if not self._about:  # the sockets are closed while the server drains
             self._about |= {
                 **{name: url_of(self._sockets[name]) for name in ("proxy", "gateway", "admin")},
@@ -190,6 +203,7 @@ class _Server:
                 "on_demand": self._settings.on_demand,
                 "store": self._node.store.name,
                 "ca": self._home.ca.read_text(),
+                "upstream_proxies": sorted(set(map(str, self._node.proxies.by_scheme.values()))),
                 "ca_file": str(self._home.ca),
             }
         self._about |= {
@@ -197,7 +211,17 @@ class _Server:
             "policy": policy.hash,
             "policy_loaded_at": reloader.loaded_at,
             "reload_error": reloader.problem or None,
-            "apis": {api.name: list(map(str, api.upstreams)) for api in policy.apis.values()},
+            "apis": {
+                a.name: ["stdio"] if a.is_stdio else list(map(str, a.upstreams)) for a in apis
+            },
+            "stdio": {api.name: api.commands for api in apis if api.is_stdio},
+            # What `run --confine` keeps its command from changing, and from reading.
+            "policy_paths": list(map(os.path.abspath, [*files, *self._settings.policies])),
+            "module_paths": list(map(os.path.abspath, sys.path)),
+            "secret_paths": [
+                str(self._home.path),
+                *(a.certificate[1] for a in apis if a.certificate),
+            ],
             "private_variables": policy.secret_variables,
             "options": self._settings.comparable(reloader.sources, self._ports),
         }

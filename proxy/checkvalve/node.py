@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from checkvalve.core.errors import CheckvalveError
+from checkvalve.core.proxies import Proxies, unfollowed_variables
 from checkvalve.engine.admin.tokens import Tokens
 from checkvalve.engine.build import Engine
 from checkvalve.engine.recovery import Recovery
@@ -23,6 +24,7 @@ from checkvalve.server.gateway.handler import Gateway
 from checkvalve.server.gateway.http_server import HttpServer
 from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
 from checkvalve.server.process.listeners import make_room
+from checkvalve.server.stdio.door import StdioDoor
 from checkvalve.server.telemetry.calls import Spans, log_call, wants_spans
 from checkvalve.server.telemetry.metrics import Tally
 from checkvalve.settings import Settings
@@ -50,6 +52,7 @@ class Node:
         self._policy = policy
         self.vault = Vault(home.secret_key())
         self._tls = tls_context(settings.upstream_ca)
+        self.proxies = Proxies(settings.upstream_proxy)
         self.store = make_store(settings, home)
         self.tokens = Tokens(self.store, self.vault)
         self.warnings: list[str] = []
@@ -61,10 +64,17 @@ class Node:
         self.warnings = await self.store.open()
         stack.push_async_callback(self.store.close)
         await self.vault.check_against(self.store)
-        upstream = self.upstream = HttpUpstream(self._tls)
+        upstream = self.upstream = HttpUpstream(self._tls, self.proxies, self._settings.upstream_ca)
         stack.push_async_callback(upstream.close)
+        if not self._settings.upstream_proxy and (names := unfollowed_variables()):
+            self.warnings.append(
+                f"{names[0]} is set, but upstreams are reached directly; to follow it, "
+                "add --upstream-proxy env"
+            )
+        self._links = StdioDoor(upstream)
         bounds = self._settings.bounds
-        self.engine = Engine(self._policy, self.store, self.vault, upstream, bounds)
+        self.engine = Engine(self._policy, self.store, self.vault, self._links, bounds)
+        self._links.engine = self.engine
         stack.push_async_callback(self.engine.context.background.stop, 0)
         self.engine.context.background.work_aside(stack)
         self._observe(stack)
@@ -98,7 +108,13 @@ class Node:
         self.engine.context.background.spawn(connections.watch(), drain=False)
         required = self.tokens if settings.require_auth else None
         self._gateway = Gateway(
-            self.engine, self.upstream, note_secret, required, self._admission, connections
+            self.engine,
+            self.upstream,
+            note_secret,
+            required,
+            self._admission,
+            connections,
+            self._links,
         )
         self._acceptors: dict[str, Acceptor] = {}
         for name, handler in (

@@ -50,6 +50,7 @@ class Settings:
     log_calls: bool = False
     # Started by `run`: takes any port if the default is taken, and stops when it is not needed.
     on_demand: bool = False
+    upstream_proxy: str | None = field(default=None, repr=False)  # a URL, or "env"
 
     @property
     def bounds(self) -> Bounds:
@@ -62,6 +63,7 @@ class Settings:
             "policies": sorted(source.hash for source in sources),
             "upstream": {api: url.rstrip("/") for api, url in self.upstreams.items()},
             "upstream-ca": ca,
+            "upstream-proxy": self.upstream_proxy and self.upstream_proxy.rpartition("@")[2],
             "redis": self.redis and digest(re.sub(r"//.*@|\?.*", "", self.redis)),
             "host": self.host,
             "require-auth": self.require_auth,

@@ -139,9 +139,11 @@ def explain(*, as_json: bool, **options: Any) -> None:
     asked = (policy, request, caller, _given(options, policy), time.time())
 
     async def fetching() -> Any:
+        from checkvalve.core.proxies import Proxies
         from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
 
-        upstream = HttpUpstream(tls_context(options["upstream_ca"]))
+        ca, proxy = options["upstream_ca"], os.environ.get("CHECKVALVE_UPSTREAM_PROXY")
+        upstream = HttpUpstream(tls_context(ca), Proxies(proxy), ca)
         try:
             return await judge(*asked, upstream)
         finally:

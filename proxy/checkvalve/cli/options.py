@@ -72,6 +72,11 @@ _SERVER_OPTIONS: list[Callable[[Any], Any]] = [
         help="Send an API's calls here.",
     ),
     option("--upstream-ca", metavar="FILE", help="Also trust this CA for upstreams."),
+    option(
+        "--upstream-proxy",
+        metavar="URL|env",
+        help="Reach every upstream through this proxy; env follows HTTPS_PROXY and NO_PROXY.",
+    ),
     option("--redis", metavar="URL", help="Keep state in Redis. Default: a SQLite file."),
     option("--host", metavar="ADDRESS", help="Where to listen. Default: 127.0.0.1."),
     *(

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -83,7 +84,16 @@ def checked_name(_context: click.Context, _option: click.Parameter, name: str | 
     return name
 
 
-@click.command()
+class _Init(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """In `--mcp -- COMMAND…`, click would take `--` for the option's value."""
+        at = args.index("--") if "--" in args[:-1] else 0
+        if at and args[at - 1] == "--mcp":
+            args = [*args[:at], shlex.join(args[at + 1 :])]
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Init)
 @click.option("--url", metavar="URL", help="The API's base URL. Alone: a policy with no actions.")
 @click.option("--pack", metavar="NAME", help="Copy a pack.")
 @click.option("--openapi", metavar="FILE", help="Draft from an OpenAPI or Swagger description.")
@@ -93,7 +103,11 @@ def checked_name(_context: click.Context, _option: click.Parameter, name: str | 
     metavar="WHAT",
     help="With --openapi: a tag, an operation id or a /path, with * for any text. Repeatable.",
 )
-@click.option("--mcp", metavar="URL", help="Draft from the tools of an MCP server.")
+@click.option(
+    "--mcp",
+    metavar="URL|COMMAND",
+    help="Draft from the tools of an MCP server. A command may also follow --.",
+)
 @click.option(
     "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="With --mcp. Repeatable."
 )
@@ -130,6 +144,18 @@ def _draft(
 ) -> "Draft":
     from checkvalve.authoring.draft.model import Draft, api_name, as_written, given_url
 
+    if mcp and not re.match(r"\s*[\w+]+://", mcp):
+        from checkvalve.authoring.draft.mcp_tools import from_command
+        from checkvalve.launch.stdio import words_of
+
+        command = words_of([mcp])
+        if not shutil.which(command[0]):
+            raise UsageError(
+                f"--mcp: {command[0]} is no program, and no URL with http:// or https://"
+            )
+        if headers:
+            raise UsageError("--header goes with a URL; a command gets your environment")
+        return from_command(command)
     if mcp:
         from checkvalve.authoring.draft.mcp_tools import from_mcp
 
@@ -169,7 +195,9 @@ def report_written(files: list[Path], drafts: list["Draft"], out: str, as_json: 
             say(f"  Notes at the top of the policy: {len(draft.notes)}. First: {draft.notes[0]}")
     folder = shlex.quote(out)
     say(f"Test it:   checkvalve test {folder}")
-    say(f"Try it:    checkvalve run --shadow --policies {folder} -- COMMAND")
+    stdio = next((draft.api for draft in drafts if draft.upstreams == ["stdio"]), None)
+    run = f"mcp run --api {stdio}" if stdio else "run"
+    say(f"Try it:    checkvalve {run} --shadow --policies {folder} -- COMMAND")
 
 
 COMMANDS = [check, schema, init]

@@ -1,61 +1,97 @@
 """run."""
 
 import contextlib
+import dataclasses
 import os
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import click
 
 from checkvalve.admin_client import AdminClient, NoServer
-from checkvalve.cli.options import option, require_policies, server_options, settings_from
+from checkvalve.cli.options import F, option, require_policies, server_options, settings_from
 from checkvalve.cli.output import say
 from checkvalve.core.address import authority
 from checkvalve.core.call import DEFAULT_AGENT, Caller
 from checkvalve.core.errors import CheckvalveError, Unreadable, UsageError
 from checkvalve.core.ids import new_id
 from checkvalve.home import Home
-from checkvalve.launch.command import run_command
+from checkvalve.launch.command import Start, run_command
+from checkvalve.launch.environment import Steering, ca_bundle
 from checkvalve.launch.on_demand import start_server, wait_until_stopped
 from checkvalve.policy.sources import read_sources
 from checkvalve.settings import DEFAULT_PORTS, Settings
 
 _CHAOS_RATE = 0.3
+_DOORS = ("proxy", "gateway")
+
+
+_RUN_OPTIONS: list[Callable[[Any], Any]] = [
+    option("--agent", default=DEFAULT_AGENT, metavar="NAME", help="The agent's name."),
+    option("--run", "run_id", metavar="ID", help="The run's id. Default: a new one."),
+    option("--label", "labels", multiple=True, metavar="K=V", help="For run.labels. Repeatable."),
+    option("--chaos", is_flag=True, help="Lose some replies to writes, and report the retries."),
+    option(
+        "--chaos-rate",
+        type=float,
+        metavar="SHARE",
+        help=f"Of the writes, beside the first, whose reply --chaos loses. Default: {_CHAOS_RATE}.",
+    ),
+    option("--confine", is_flag=True, help="Leave the command no way out but Checkvalve (Linux)."),
+    option(
+        "--publish",
+        multiple=True,
+        metavar="[ADDRESS:]PORT",
+        help="With --confine: let it take connections on this port. Repeatable.",
+    ),
+    option(
+        "--writable",
+        multiple=True,
+        type=click.Path(exists=True),
+        help="With --confine: let it also write here. Repeatable.",
+    ),
+    server_options,
+]
+
+
+def run_options(command: F) -> F:
+    for add in reversed(_RUN_OPTIONS):
+        command = add(command)
+    return command
+
+
+class Launch(NamedTuple):
+    """How to start a command in a run."""
+
+    steering: Steering
+    env: dict[str, str]
+    start: Start
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@option("--agent", default=DEFAULT_AGENT, metavar="NAME", help="The agent's name.")
-@option("--run", "run_id", metavar="ID", help="The run's id. Default: a new one.")
-@option("--label", "labels", multiple=True, metavar="K=V", help="For run.labels. Repeatable.")
-@option("--chaos", is_flag=True, help="Lose some replies to writes, and report the retries.")
-@option(
-    "--chaos-rate",
-    type=float,
-    metavar="SHARE",
-    help=f"Of the writes, beside the first, whose reply --chaos loses. Default: {_CHAOS_RATE}.",
-)
-@server_options
+@run_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(
-    agent: str,
-    run_id: str | None,
-    labels: tuple[str, ...],
-    chaos: bool,
-    chaos_rate: float | None,
-    command: tuple[str, ...],
-    **options: Any,
-) -> None:
+def run(command: tuple[str, ...], **options: Any) -> None:
     """Run COMMAND with its HTTP calls guarded.
 
     Uses the server that is up. Otherwise it starts one, which stays while items are open.
     """
-    from checkvalve.launch.environment import agent_environment, ca_bundle
+    with guarded(options) as launch:
+        status = run_command(command, launch.env, launch.start, detached=options["confine"])
+    sys.exit(status)
 
-    run_id = run_id or new_id("run")
+
+@contextlib.contextmanager
+def guarded(options: dict[str, Any], *, is_wrapper: bool = False) -> Iterator[Launch]:
+    """One run, from finding its server to its summary. Takes the values of `run_options`."""
+    options = dict(options)
+    agent, labels, chaos, chaos_rate = map(options.pop, ("agent", "labels", "chaos", "chaos_rate"))
+    run_id = options.pop("run_id") or new_id("run")
     try:
         Caller(agent, run_id).check()
     except Unreadable as problem:
@@ -65,8 +101,9 @@ def run(
     if chaos_rate is not None and not (chaos and 0 <= chaos_rate <= 1):
         raise UsageError("--chaos-rate takes a share from 0 to 1, and needs --chaos")
     home = Home()
-    home.create()
     with contextlib.ExitStack() as stack:
+        starter = _starter(stack, home, *map(options.pop, ("confine", "publish", "writable")))
+        home.create()
         with home.lock("run"):
             admin, about = _attach(stack, settings_from(options), options, home)
         if labels:
@@ -82,17 +119,50 @@ def run(
                 f"checkvalve: the policy's own {', '.join(private)} is kept from the command",
                 err=True,
             )
-        proxy = (
-            f"http://{authority(urlsplit(admin.url).hostname or '', urlsplit(about['proxy']).port)}"
-        )
         token = stack.enter_context(admin.lent_token(agent)) if about["require_auth"] else ""
-        env = agent_environment(os.environ, proxy, agent, run_id, bundle, private, token=token)
-        status = run_command(command, env)
+        host = urlsplit(admin.url).hostname or ""
+        doors = [f"http://{authority(host, urlsplit(about[door]).port)}" for door in _DOORS]
+        own = Steering(
+            doors[0], doors[1], agent, run_id, token, str(bundle), about.get("stdio", {})
+        )
+        start, steering = starter(about, own)
+        yield Launch(steering, steering.environment(os.environ, private), start)
     try:
-        _finish(admin, about, run_id, home, chaos)
+        _finish(admin, about, run_id, home, chaos, is_wrapper)
     except CheckvalveError as error:
         say(f"checkvalve: no summary of {run_id}: {error}", err=True)
-    sys.exit(status)
+
+
+def _starter(
+    stack: contextlib.ExitStack,
+    home: Home,
+    confine: bool,
+    publish: Sequence[str],
+    writable: Sequence[str],
+) -> Callable[[dict[str, Any], Steering], tuple[Start, Steering]]:
+    """In two steps, so that no server is started for a command that cannot be confined."""
+    if not confine:
+        if publish or writable:
+            raise UsageError("--publish and --writable go with --confine")
+        return lambda about, steering: (subprocess.Popen, steering)
+    from checkvalve.launch.confine.sandbox import Sandbox, find_bubblewrap, listen_on
+
+    program = find_bubblewrap()
+    published = [stack.enter_context(listen_on(port)) for port in publish]
+
+    def confined(about: dict[str, Any], outside: Steering) -> tuple[Start, Steering]:
+        doors = outside.proxy, outside.gateway
+        sandbox = Sandbox(program, about, doors, published, [str(home.path)], writable)
+        if about["unknown_hosts"] == "pass":
+            say(
+                "checkvalve: confined; hosts that no policy names pass through the proxy "
+                "unchecked, unless you add --unknown-hosts block",
+                err=True,
+            )
+        proxy, gateway = (f"http://127.0.0.1:{urlsplit(door).port}" for door in doors)
+        return sandbox.start, dataclasses.replace(outside, proxy=proxy, gateway=gateway)
+
+    return confined
 
 
 def _attach(
@@ -128,7 +198,7 @@ def _check_options(settings: Settings, options: dict[str, Any], about: dict[str,
     if settings.upstreams:
         given.add("upstream")
     if differing := [
-        name for name in mine if name in given and mine[name] != about["options"][name]
+        name for name in mine if name in given and mine[name] != about["options"].get(name)
     ]:
         flags = ", ".join(f"--{name}" for name in differing)
         raise UsageError(
@@ -156,8 +226,9 @@ def _summarise(summary: dict[str, Any], about: dict[str, Any], run_id: str, chao
     counts = ", ".join(f"{summary[name]} {name}" for name in names)
     say(f"checkvalve: {run_id}: {counts}, {len(summary['waiting'])} waiting", err=True)
     if not any(summary.values()):
-        guarded = ", ".join(url for urls in about["apis"].values() for url in urls)
-        say(f"checkvalve: no call to {guarded} came through the proxy", err=True)
+        apis = about["apis"].items()
+        named = ", ".join(api if url == "stdio" else url for api, urls in apis for url in urls)
+        say(f"checkvalve: no call to {named} came through the proxy", err=True)
         return
     if chaos:
         from checkvalve.history.source import open_log
@@ -170,12 +241,18 @@ def _summarise(summary: dict[str, Any], about: dict[str, Any], run_id: str, chao
 
 
 def _finish(
-    admin: AdminClient, about: dict[str, Any], run_id: str, home: Home, chaos: bool
+    admin: AdminClient,
+    about: dict[str, Any],
+    run_id: str,
+    home: Home,
+    chaos: bool,
+    is_wrapper: bool,
 ) -> None:
     summary = admin.get("runs", run_id, "summary", query=f"?since={about['now']}")
     _summarise(summary, about, run_id, chaos)
     with home.lock("run"):
-        if admin.post("server", "release")["stopping"]:
+        # An MCP client gives its server only a moment to exit.
+        if admin.post("server", "release")["stopping"] and not is_wrapper:
             wait_until_stopped(home, about["pid"])
     if summary["waiting"]:
         stays = "its server stays up; " if about["on_demand"] else ""

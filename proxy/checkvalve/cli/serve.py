@@ -42,9 +42,14 @@ def _print_banner(about: dict[str, Any]) -> None:
     say(f"Checkvalve {about['version']} is ready, with policy {about['policy']}.")
     say(f"  proxy    {about['proxy']}  (trust {about['ca_file']})")
     for api, urls in about["apis"].items():
-        say(f"  gateway  {about['gateway']}/{api}/  guards {', '.join(urls)}")
+        if api in about["stdio"]:
+            say(f"  stdio    checkvalve mcp run --api {api} -- COMMAND")
+        else:
+            say(f"  gateway  {about['gateway']}/{api}/  guards {', '.join(urls)}")
     say(f"  admin    {about['admin']}")
     say(f"  store    {about['store']}")
+    if about["upstream_proxies"]:
+        say(f"Upstreams are reached through {', '.join(about['upstream_proxies'])}.")
     if about["transparent"]:
         say("The proxy port also takes connections that the network redirects to it.")
     if about["require_auth"]:

@@ -10,6 +10,8 @@ from functools import cached_property, lru_cache
 from urllib.parse import unquote, urlsplit
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
+# A confined command's connections come from here, which tells the proxy that it is one.
+CONFINED_SOURCE = "127.67.86.1"
 _THIS_MACHINE = {"127.0.0.1", "::1", "0.0.0.0", "::"}
 _HOST = re.compile(r"[a-z0-9_*.:-]+")
 

@@ -34,6 +34,7 @@ class Request:
     target: str  # path and query, escaped as they were sent
     headers: Headers
     body: bytes | AsyncIterable[bytes] = b""
+    certificate: tuple[str, str] | None = None  # the files of a client certificate and its key
 
     @property
     def path(self) -> str:

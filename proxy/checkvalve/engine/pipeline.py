@@ -30,7 +30,7 @@ from checkvalve.engine.request.parse import new_claim, parse
 from checkvalve.engine.request.routing import find_route
 from checkvalve.engine.retries import repeats, tasks
 from checkvalve.engine.retries.repeats import Ending
-from checkvalve.engine.send import cancelling
+from checkvalve.engine.send import cancelling, tool_lists
 from checkvalve.engine.send.commit import commit
 from checkvalve.engine.send.forward import deliver, forward, upgrade
 from checkvalve.engine.send.relay import refusal_reply
@@ -61,7 +61,9 @@ async def handle(
     client.record = claim.record
     try:
         cancelling.note(ctx, matched)
-        refusal = await _serve(ctx, matched, claim, chaos.wrap(ctx, matched, client))
+        refusal = await _serve(
+            ctx, matched, claim, chaos.wrap(ctx, matched, tool_lists.wrap(ctx, matched, client))
+        )
     except Exception as error:
         refusal = await refuse(ctx, matched.judged(), claim, error)
     if refusal:

@@ -19,8 +19,11 @@ from checkvalve.engine.upstream.mcp_sessions import readdressed
 
 async def resume(ctx: Context, approved: Record) -> None:
     """Does nothing under `release: retry`, where the agent's own equal call does this."""
-    if approved.on_retry:
-        return
+    if not approved.on_retry:
+        await send_approved(ctx, approved)
+
+
+async def send_approved(ctx: Context, approved: Record) -> None:
     claim = Claim.take_over(ctx.ledger, approved)
     with ctx.one_policy():
         try:

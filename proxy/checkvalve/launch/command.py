@@ -4,28 +4,38 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 
 from checkvalve.core.values import printable
 
+Start = Callable[..., subprocess.Popen[bytes]]  # takes what Popen takes
+
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_FROM_THE_TERMINAL = (signal.SIGQUIT, signal.SIGWINCH)
 
 
-def run_command(command: Sequence[str], env: Mapping[str, str]) -> int:
-    """The exit status, by the shell's rules."""
+def run_command(
+    command: Sequence[str],
+    env: Mapping[str, str],
+    start: Start = subprocess.Popen,
+    *,
+    detached: bool = False,
+) -> int:
+    """The exit status, by the shell's rules. A `detached` command has no terminal."""
     process: subprocess.Popen[bytes] | None = None
     early: list[int] = []  # the command may be running before Popen has returned
 
     def pass_on(number: int, frame: FrameType | None) -> None:
         if process is None:
             early.append(number)
-        elif number != signal.SIGINT or not _in_foreground():  # else the terminal has sent it
+        elif detached or number != signal.SIGINT or not _in_foreground():  # else it has it already
             process.send_signal(number)
 
-    previous = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+    passed = _PASSED_ON + _FROM_THE_TERMINAL if detached else _PASSED_ON
+    previous = {number: signal.signal(number, pass_on) for number in passed}
     try:
-        process = subprocess.Popen(command, env=env, close_fds=False)
+        process = start(command, env=env, close_fds=False)
         for number in early:
             process.send_signal(number)
         status = process.wait()

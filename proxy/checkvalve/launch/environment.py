@@ -1,15 +1,19 @@
 """The variables that steer a command's HTTP clients to the proxy and make them trust its CA."""
 
 import contextlib
+import json
 import os
 import ssl
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
 import certifi
 
 SHIMS = Path(__file__).parent / "shims"
+STEERING = "CHECKVALVE_STEERING"  # the shims read it too
 
 # curl reads only the lower-case name for http://.
 _PROXY = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy")
@@ -22,6 +26,7 @@ _REMOVED = (
     *("NO_PROXY", "no_proxy"),
     *("CHECKVALVE_TOKEN", "CHECKVALVE_SECRET_KEY", "CHECKVALVE_REDIS", "CHECKVALVE_ADMIN_URL"),
     *("CHECKVALVE_NOTIFY", "CHECKVALVE_NOTIFY_SECRET"),  # with these, it could forge a notification
+    *("CHECKVALVE_UPSTREAM_PROXY", "CHECKVALVE_CONFINE"),
 )
 
 
@@ -45,7 +50,7 @@ def agent_environment(
     private: Iterable[str],
     token: str = "",
 ) -> dict[str, str]:
-    removed = {*_REMOVED, *private}
+    removed = {*_REMOVED, *private, STEERING}
     env = {name: value for name, value in environ.items() if name not in removed}
     # urllib sends the user name only if there is a password.
     user = f"{quote(agent, safe='')}+{quote(run, safe='')}:{quote(token, safe='') or '-'}"
@@ -56,6 +61,32 @@ def agent_environment(
     # First, so that the user's own preloads are steered too.
     env["NODE_OPTIONS"] = f"{_node_preload()} {environ.get('NODE_OPTIONS', '')}".rstrip()
     return env
+
+
+@dataclass
+class Steering:
+    """What it takes to steer one more process into a run, such as an MCP server that it starts."""
+
+    proxy: str
+    gateway: str
+    agent: str
+    run: str
+    token: str = field(repr=False)
+    bundle: str
+    stdio: dict[str, list[str]]  # the APIs with `upstream: stdio`, each with its `command`
+    # With -E, as the variables of a server's Python are not meant for Checkvalve's.
+    launcher: Sequence[str] = (sys.executable, "-E", "-P", "-m", "checkvalve", "mcp", "child", "--")
+
+    @staticmethod
+    def inherited() -> "Steering | None":
+        return Steering(**json.loads(text)) if (text := os.environ.get(STEERING)) else None
+
+    def environment(
+        self, environ: Mapping[str, str], private: Iterable[str] = ()
+    ) -> dict[str, str]:
+        who = self.proxy, self.agent, self.run
+        env = agent_environment(environ, *who, Path(self.bundle), private, self.token)
+        return env | {STEERING: json.dumps(asdict(self))}
 
 
 def _node_preload() -> str:

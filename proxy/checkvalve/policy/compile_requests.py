@@ -122,6 +122,7 @@ class RequestCompiler(ExpressionCompiler):
             must_read=optional(parse_duration, entry.get("must_read")),
             missing=missing,
             precondition="precondition" in entry,
+            is_text=entry.get("text", False),
             invariants=self._expectations(
                 (*path, "invariants"), entry.get("invariants", []), {}, ("item",)
             ),

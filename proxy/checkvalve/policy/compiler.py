@@ -1,10 +1,12 @@
 """Turns one well-shaped policy file into an Api, and notes each mistake on the way."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from checkvalve.core import stdio
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.values import parse_duration
 from checkvalve.masking.masker import Masker
@@ -46,7 +48,10 @@ class Compiler(RequestCompiler):
         data = self.data
         self._learn_resources(peers)
         written = self._upstreams(required=upstream is None)
-        holds = data.get("holds", {})
+        holds, tools = data.get("holds", {}), data.get("tools", {})
+        is_stdio = stdio.base_of(self.name) in written
+        if "command" in data and not is_stdio:
+            self.note(("command",), "command is for `upstream: stdio`", "Remove it.")
         return Api(
             name=self.name,
             file=self.document.file,
@@ -62,7 +67,12 @@ class Compiler(RequestCompiler):
             credentials=self._credentials(),
             inject=data.get("credentials", {}).get("inject", False),
             masker=Masker(data.get("redact", ())),
-            breaker=_breaker(data.get("breaker", {})),
+            certificate=self._certificate(),
+            commands=tuple(data.get("command", ())),
+            pins_tools=tools.get("pin", False),
+            hidden_tools=tuple(tools.get("hide", ())),
+            # One stdio server that has ended says nothing about the next.
+            breaker=_breaker(data.get("breaker", False if is_stdio else {})),
             reground=optional(_reground, data.get("reground")),
             approved_models=optional(tuple, data.get("approved_models")),
             shadow=self._shadow,
@@ -85,6 +95,8 @@ class Compiler(RequestCompiler):
         return _VARIABLE.sub(variable, text)
 
     def _upstreams(self, *, required: bool) -> tuple[BaseUrl, ...]:
+        if self.data["upstream"] in ("stdio", ["stdio"]):
+            return (stdio.base_of(self.name),)
         urls = []
         noted = len(self.mistakes)
         for path, text in each(("upstream",), self.data["upstream"]):
@@ -102,13 +114,27 @@ class Compiler(RequestCompiler):
         if "credentials" not in self.data:
             return None
         headers = {}
-        for name, text in self.data["credentials"]["headers"].items():
+        given = self.data["credentials"]
+        if "headers" not in given and (given.get("inject") or "certificate" not in given):
+            self.note(("credentials",), "'headers' is missing", "Add it; {} if none is needed.")
+        for name, text in given.get("headers", {}).items():
             path = ("credentials", "headers", name)
             self.secret_variables += _VARIABLE.findall(text)
             headers[name] = self._filled(path, text).strip()
             if not re.fullmatch(r"[\w-]+", name, re.ASCII) or not headers[name].isprintable():
                 self.note(path, f"{name!r} cannot be sent as a header", "Remove line breaks.")
         return headers
+
+    def _certificate(self) -> tuple[str, str] | None:
+        if not (files := self.data.get("credentials", {}).get("certificate")):
+            return None
+        folder = os.path.dirname(os.path.abspath(self.document.file))
+        cert, key = (
+            self._filled(("credentials", "certificate", n), files[n]) for n in ("cert", "key")
+        )
+        return os.path.join(folder, os.path.expanduser(cert)), os.path.join(
+            folder, os.path.expanduser(key)
+        )
 
     def _action(self, name: str) -> Action:
         path: Path = ("actions", name)

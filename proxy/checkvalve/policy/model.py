@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from checkvalve.core import stdio
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.call import Call, Effect
 from checkvalve.core.ids import digest
@@ -40,6 +41,7 @@ class Resource:
     missing: Expression | None
     precondition: bool
     invariants: tuple[Expectation, ...]
+    is_text: bool = False
 
     def watched(self, value: Any) -> dict[str, Any] | None:
         """The watched fields that a value has; None for a resource that does not exist."""
@@ -241,6 +243,14 @@ class Api:
     resources: dict[str, Resource]
     actions: dict[str, Action]
     default_action: Action  # stands in for a call that matches none
+    certificate: tuple[str, str] | None = None  # the files of a client certificate and its key
+    commands: tuple[str, ...] = ()  # globs for how its stdio server is started
+    pins_tools: bool = False
+    hidden_tools: tuple[str, ...] = ()
+
+    @cached_property
+    def is_stdio(self) -> bool:
+        return any(stdio.is_stdio(url.origin) for url in self.upstreams)
 
     def approves(self, model: str) -> bool:
         globs = self.approved_models
@@ -269,7 +279,8 @@ class Api:
     @cached_property
     def protocols(self) -> frozenset[str]:
         """Those that the policy names requests in."""
-        return frozenset(pattern.method for pattern in self._patterns) & set(PROTOCOLS)
+        named = frozenset(pattern.method for pattern in self._patterns) & set(PROTOCOLS)
+        return named | {"mcp"} if self.is_stdio or self.pins_tools or self.hidden_tools else named
 
     @cached_property
     def reads_run(self) -> bool:

@@ -120,6 +120,7 @@ def test_real_requests_and_replies_fit_it(described, api, agent, proxy, token_of
         call(name, run)
     token = call("createToken", body={"agent": "a"})["id"]
     call("listTokens")
+    call("approveTools", "shop", body={"by": "olga"})
     call("renewToken", token, body={"expires_in": 60})
     call("revokeToken", token)
     call("logIn", headers=bearer(call("createTicket", body={"name": "olga"})["ticket"]))

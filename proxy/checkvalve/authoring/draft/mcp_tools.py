@@ -2,10 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+import json
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import aiohttp
+from yarl import URL
 
 from checkvalve.authoring.draft.model import (
     DESTRUCTIVE_WORDS,
@@ -15,6 +20,7 @@ from checkvalve.authoring.draft.model import (
     api_name,
     as_written,
     given_url,
+    identifier,
     sounds_destructive,
     words,
 )
@@ -22,7 +28,8 @@ from checkvalve.authoring.draft.openapi_schemas import References, mapping, sequ
 from checkvalve.authoring.draft.resources import pair_resources
 from checkvalve.core.errors import CheckvalveError, Unreadable
 from checkvalve.core.http import Bounds, Headers, Reply, Request
-from checkvalve.core.values import dig, shown
+from checkvalve.core.proxies import Proxies
+from checkvalve.core.values import compact, dig, shown
 from checkvalve.wire.protocols.mcp import SESSION_HEADER, SESSIONLESS, VERSION_HEADER, McpMessage
 from checkvalve.wire.reads import CLIENT_INFO, mcp_request
 
@@ -37,13 +44,32 @@ _JOINING = {"and", "or", "then"}
 def from_mcp(url: str, headers: Mapping[str, str]) -> Draft:
     upstream = given_url("--mcp", url.partition("?")[0])  # a query may hold a key
     try:
-        title, tools = asyncio.run(_list_tools(url, headers))
+        title, tools = asyncio.run(_over_http(url, headers))
     except (aiohttp.ClientError, OSError, Unreadable, ValueError) as error:
         raise CheckvalveError(f"cannot list the tools of {upstream}: {_cause(error)}") from None
     if not tools:
         raise CheckvalveError(f"{upstream} lists no tools")
+    return _draft(api_name(upstream, title), as_written(upstream), title, tools)
+
+
+def from_command(
+    command: Sequence[str], env: Mapping[str, str] | None = None, folder: Path | None = None
+) -> Draft:
+    """Starts a stdio server for as long as it takes. Its arguments may hold a key."""
+    try:
+        title, tools = asyncio.run(_over_stdio(command, {**os.environ, **(env or {})}, folder))
+    except (OSError, Unreadable, ValueError) as error:
+        cause = getattr(error, "strerror", None) or _cause(error)
+        raise CheckvalveError(f"cannot list the tools of {command[0]}: {cause}") from None
+    if not tools:
+        raise CheckvalveError(f"{command[0]} lists no tools")
+    kept = [word for word in words(title) if word not in ("mcp", "server", "servers")]
+    return _draft(identifier("_".join(kept[:3]), "tools"), "stdio", title, tools)
+
+
+def _draft(api: str, upstream: str, title: str, tools: list[Any]) -> Draft:
     origin = f"Drafted from the tools that the MCP server {title[:100]} lists."
-    draft = Draft(api_name(upstream, title), [as_written(upstream)], origin)
+    draft = Draft(api, [upstream], origin)
     draft.take(_endpoint(mapping(tool)) for tool in tools)
     pair_resources(draft, [endpoint for endpoint in draft.endpoints if endpoint.is_read])
     return draft
@@ -55,6 +81,8 @@ def _cause(error: Exception) -> str:
         return f"it gave no answer in {_TIMEOUT} seconds"
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return "its certificate is not trusted; SSL_CERT_FILE names another CA"
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the upstream proxy refused with {error.status}"
     if isinstance(error, aiohttp.ClientConnectorError):
         return "there is no connection to it"
     return "its reply is not valid HTTP" if isinstance(error, aiohttp.ClientError) else str(error)
@@ -93,29 +121,51 @@ def _endpoint(tool: dict[str, Any]) -> Endpoint:
     )
 
 
-async def _list_tools(url: str, headers: Mapping[str, str]) -> tuple[str, list[Any]]:
+async def _over_http(url: str, headers: Mapping[str, str]) -> tuple[str, list[Any]]:
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT)) as http:
-        session = _Session(http, url, headers)
+        session = _HttpSession(http, url, headers)
         try:
-            title = await session.open()
-            tools: list[Any] = []
-            params: dict[str, Any] = {}
-            for _ in range(_MOST_PAGES):
-                page = await session.result("tools/list", params)
-                tools += sequence(page.get("tools"))
-                if not page.get("nextCursor"):
-                    return title, tools
-                params = {"cursor": page["nextCursor"]}
-            raise Unreadable(f"its list has more than {_MOST_PAGES} pages")
+            return await session.list_tools()
         finally:
             await session.close()
 
 
+async def _over_stdio(
+    command: Sequence[str], env: Mapping[str, str], folder: Path | None
+) -> tuple[str, list[Any]]:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=pipe, stdout=pipe, env=env, cwd=folder, limit=Bounds().size, process_group=0
+    )
+    try:
+        return await _StdioSession(process).list_tools()
+    finally:
+        assert process.stdin
+        process.stdin.close()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), 1)
+        with contextlib.suppress(OSError):  # npx and the like leave children
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+
+
 class _Session:
-    def __init__(self, http: aiohttp.ClientSession, url: str, headers: Mapping[str, str]) -> None:
-        self._http = http
-        self._url = url
-        self._headers = Headers(headers)
+    _headers: Headers
+
+    async def _send(self, method: str, params: dict[str, Any]) -> tuple[Reply, McpMessage]:
+        raise NotImplementedError
+
+    async def list_tools(self) -> tuple[str, list[Any]]:
+        title = await self.open()
+        tools: list[Any] = []
+        params: dict[str, Any] = {}
+        for _ in range(_MOST_PAGES):
+            page = await self.result("tools/list", params)
+            tools += sequence(page.get("tools"))
+            if not page.get("nextCursor"):
+                return title, tools
+            params = {"cursor": page["nextCursor"]}
+        raise Unreadable(f"its list has more than {_MOST_PAGES} pages")
 
     async def open(self) -> str:
         """Returns the server's name."""
@@ -147,11 +197,39 @@ class _Session:
             hint = "give its key with --header 'Authorization: Bearer KEY'"
         raise Unreadable(f"it answered {method} with status {reply.status} and no result; {hint}")
 
+
+class _StdioSession(_Session):
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self._process, self._headers = process, Headers()
+
+    async def _send(self, method: str, params: dict[str, Any]) -> tuple[Reply, McpMessage]:
+        _, body = mcp_request(Request("POST", "", "", self._headers), method, params)
+        assert self._process.stdin and self._process.stdout
+        self._process.stdin.write(compact(body).encode() + b"\n")
+        reply = Reply(200, Headers())
+        async with asyncio.timeout(_TIMEOUT):
+            while "id" in body and not reply.body:
+                if not (line := await self._process.stdout.readline()):
+                    raise ValueError(f"it exited with status {await self._process.wait()}")
+                with contextlib.suppress(ValueError):
+                    reply.body = line if dig(json.loads(line), "id") == body["id"] else b""
+        return reply, McpMessage(body, Headers())
+
+
+class _HttpSession(_Session):
+    def __init__(self, http: aiohttp.ClientSession, url: str, headers: Mapping[str, str]) -> None:
+        self._http, self._url, self._headers = http, url, Headers(headers)
+        self._way: dict[str, Any] = {"allow_redirects": False}
+        to, proxies = URL(url), Proxies(os.environ.get("CHECKVALVE_UPSTREAM_PROXY"))
+        if proxy := proxies.to(to.scheme, to.host or "", to.port):
+            self._way |= {"proxy": f"http://{proxy}", "proxy_headers": proxy.headers}
+            self._headers.update(proxy.headers if to.scheme == "http" else {})
+
     async def _send(self, method: str, params: dict[str, Any]) -> tuple[Reply, McpMessage]:
         request, body = mcp_request(Request("POST", "", "", self._headers), method, params)
         message = McpMessage(body, request.headers)
         async with self._http.post(
-            self._url, data=request.body, headers=request.headers, allow_redirects=False
+            self._url, data=request.body, headers=request.headers, **self._way
         ) as response:
             if SESSION_HEADER in response.headers:
                 self._headers[SESSION_HEADER] = response.headers[SESSION_HEADER]
@@ -168,5 +246,5 @@ class _Session:
     async def close(self) -> None:
         if SESSION_HEADER in self._headers:
             with contextlib.suppress(aiohttp.ClientError, OSError, ValueError):
-                ending = self._http.delete(self._url, headers=self._headers, allow_redirects=False)
+                ending = self._http.delete(self._url, headers=self._headers, **self._way)
                 (await ending).close()

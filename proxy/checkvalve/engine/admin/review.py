@@ -112,8 +112,12 @@ class Review:
         if approved.state is State.HELD:
             return await described(self._ctx, approved)
         await asyncio.shield(self._ctx.background.spawn(resume(self._ctx, approved)))
-        if approved.on_retry:  # a connection that is still parked takes it at once
-            await self._ledger.next_version(approved, _PARKED_AGENT)
+        until = self._ctx.store.now() + _PARKED_AGENT
+        # A connection that is still parked, or `mcp run`, takes it at once. A wait may end early.
+        while approved.on_retry and (left := until - self._ctx.store.now()) > 0.001:
+            latest = await self._ledger.next_version(approved, left)
+            if not latest or latest.version != approved.version:
+                break
         record = await self._get(call_id)
         while record.state in OWNED:  # another process is sending it
             record = await self._ledger.next_version(record, 5) or await self._get(call_id)

@@ -17,6 +17,7 @@ from checkvalve.engine.guards import (
     reground,
     reply_checks,
     summaries,
+    tools,
     undo,
     upstream_errors,
     workflows,
@@ -29,6 +30,7 @@ GUARDS = (
     loops.GUARD,
     duplicates.GUARD,
     chaos.GUARD,
+    tools.GUARD,
     preconditions.GUARD,
     read_back.GUARD,
     models.GUARD,  # this and the next count a reply even if it is then withheld

@@ -9,7 +9,7 @@ from typing import Any
 from checkvalve.core.address import plain_segments
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.http import Reply
-from checkvalve.core.values import shown
+from checkvalve.core.values import as_text, shown
 from checkvalve.core.verdicts import Facts, Ref, Refusal, Verdict
 from checkvalve.engine.context import Context
 from checkvalve.engine.ports import Broken, NotSent
@@ -139,6 +139,9 @@ def interpret(resource: Resource, answer: Answer) -> tuple[bool | None, Any]:
     """Whether the resource exists, or None if the answer does not say; and its value."""
     if resource.missing.holds(answer.scope()) if resource.missing else answer.absent:
         return False, None
+    if resource.is_text:
+        is_given = 200 <= answer.head.status < 300 and not answer.error
+        return (True, {"text": as_text(answer.body)}) if is_given else (None, None)
     return (True, answer.value) if answer.is_data else (None, None)
 
 

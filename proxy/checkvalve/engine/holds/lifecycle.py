@@ -3,6 +3,7 @@
 import contextlib
 
 from checkvalve.core.lifecycle import State
+from checkvalve.core.stdio import ROUTE_HEADER
 from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Verdict
 from checkvalve.engine import kept
@@ -40,7 +41,8 @@ async def hold(ctx: Context, plan: Judged, claim: Claim) -> None:
     quorum.demand(record, plan.findings)
     record.args = plan.redactor.fields(plan.call.args, parent="args")
     tx.add(*keep_exact(record.id, record.args, plan.api.hold_expires + ctx.keep))
-    record.on_retry = plan.api.hold_release == "retry"
+    # Over stdio, the link sends an approved call for as long as it lasts.
+    record.on_retry = plan.api.hold_release == "retry" or ROUTE_HEADER in plan.call.request.headers
     record.keep = max(record.keep, plan.api.hold_expires)
     record.due_at = record.expires_at = record.expires_at or tx.now + plan.api.hold_expires
     record.behind, record.resources = (unknown.id, locks.places(claim)) if unknown else ("", [])

@@ -12,7 +12,7 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine import kept
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
-from checkvalve.engine.guards import duplicates, freezes
+from checkvalve.engine.guards import duplicates, freezes, tools
 from checkvalve.engine.request.body import Spooled, take_in
 from checkvalve.engine.request.identity import fingerprints, identify
 from checkvalve.engine.request.matching import Matcher, SentRequest, only_action
@@ -71,6 +71,8 @@ async def parse(
             payload.is_large,
             lambda: _named(matcher.match(call, message, websocket=websocket), account),
         )
+        if api.pins_tools:
+            await tools.look(ctx, matched)
     except Exception as error:
         is_whole = payload is not None or isinstance(request.body, bytes | Spooled)
         may_pass &= is_whole and isinstance(error, (Refusal, StoreError, *FAILURES))

@@ -97,6 +97,8 @@ class _Upload:
 
 def with_credentials(api: Api, request: Request) -> Request:
     """At the last moment, so that an injected key is never stored or shown."""
+    if api.certificate:
+        request = replace(request, certificate=api.certificate)
     if not api.inject or not api.credentials:
         return request
     headers = request.headers.copy()

@@ -45,14 +45,27 @@ async def _send(
 async def call_tool(
     ctx: Context, api: Api, endpoint: Request, read: Read, timeout: float, breaker: bool
 ) -> Answer:
-    asked = "tools/call", {"name": read.path, "arguments": read.query}, (timeout, breaker)
+    params = {"name": read.path, "arguments": read.query}
+    reply, message = await _ask(ctx, api, endpoint, "tools/call", params, (timeout, breaker))
+    return message.answer(reply, ctx.bounds, message.operations[0])
+
+
+async def result_of(
+    ctx: Context, api: Api, endpoint: Request, method: str, params: dict[str, Any]
+) -> Any:
+    reply, message = await _ask(ctx, api, endpoint, method, params, (30.0, False))
+    return dig(list(message.responses(reply, ctx.bounds).values()), "0.result")
+
+
+async def _ask(ctx: Context, api: Api, endpoint: Request, *asked: Any) -> tuple[Reply, McpMessage]:
+    """In the agent's session, while that lasts."""
     in_session = SESSION_HEADER in endpoint.headers
     borrowed = in_session or VERSION_HEADER in endpoint.headers
     if borrowed:
         reply, message = await _send(ctx, api, endpoint, *asked)
     if not borrowed or (in_session and reply.status in _NO_SUCH_SESSION):
         reply, message = await _send(ctx, api, await _own_session(ctx, api, endpoint), *asked)
-    return message.answer(reply, ctx.bounds, message.operations[0])
+    return reply, message
 
 
 @contextlib.contextmanager

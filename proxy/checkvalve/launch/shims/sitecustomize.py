@@ -14,6 +14,7 @@ from typing import Any
 
 _PROXY = os.environ.get("HTTPS_PROXY")
 _BUNDLE = os.environ.get("SSL_CERT_FILE")
+_STEERING = os.environ.get("CHECKVALVE_STEERING")
 
 
 def _mend_stripe(stripe: Any) -> None:
@@ -59,7 +60,27 @@ def _mend_urllib3(urllib3: Any) -> None:
     urllib3.PoolManager.urlopen = through_proxy
 
 
+def _mend_mcp(stdio: Any) -> None:
+    """The SDK starts a server with a filtered environment, so Checkvalve starts it instead."""
+    import copy
+    import json
+
+    stdio_client = stdio.stdio_client
+
+    @functools.wraps(stdio_client)
+    def through_checkvalve(server: Any, *args: Any, **kwargs: Any) -> Any:
+        if _STEERING:
+            program, *first = json.loads(_STEERING)["launcher"]
+            server = copy.copy(server)
+            server.command, server.args = program, [*first, server.command, *server.args]
+            server.env = {**(server.env or {}), "CHECKVALVE_STEERING": _STEERING}
+        return stdio_client(server, *args, **kwargs)
+
+    stdio.stdio_client = through_checkvalve
+
+
 _MENDS = {
+    "mcp.client.stdio": _mend_mcp,
     "stripe": _mend_stripe,
     "certifi": _mend_certifi,
     "aiohttp": _mend_aiohttp,

@@ -27,6 +27,7 @@ from checkvalve.server.admin.operations import OperationRoutes
 from checkvalve.server.admin.queue import QueueRoutes
 from checkvalve.server.admin.sessions import Sessions
 from checkvalve.server.admin.tokens import TokenRoutes
+from checkvalve.server.admin.tools import tool_routes
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -82,6 +83,7 @@ class Admin:
                 *self._operations.routes(),
                 *self._log.routes(),
                 *self._console.routes(),
+                *tool_routes(self._context),
                 *TokenRoutes(self._tokens).routes(),
             ]
         )

@@ -558,6 +558,49 @@ paths:
             application/json:
               schema: {$ref: "#/components/schemas/Trace"}
         default: {$ref: "#/components/responses/Error"}
+  /v1/tools:
+    get:
+      operationId: listTools
+      tags: [tools]
+      summary: The pinned MCP tools, and those that are new or have changed
+      parameters:
+        - {name: api, in: query, schema: {type: string}}
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [tools]
+                properties: {tools: {type: array, items: {$ref: "#/components/schemas/Tool"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/tools/{api}/approve:
+    post:
+      operationId: approveTools
+      tags: [tools]
+      summary: Pin one tool, or all, as last listed, and approve the calls held for that alone
+      parameters:
+        - {name: api, in: path, required: true, schema: {type: string}}
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties: {tool: {type: string}, by: {type: string}}
+      responses:
+        "200":
+          description: OK
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [approved, released]
+                properties:
+                  approved: {type: array, items: {$ref: "#/components/schemas/Tool"}}
+                  released: {type: array, items: {type: string}}
+        default: {$ref: "#/components/responses/Error"}
   /v1/tokens:
     get:
       operationId: listTokens
@@ -728,6 +771,15 @@ components:
       content: {application/json: {schema: {type: object}}}
 
   schemas:
+    Tool:
+      type: object
+      required: [api, name, state, pinned, listed]
+      properties:
+        api: {type: string}
+        name: {type: string}
+        state: {enum: [pinned, new, changed, hidden]}
+        pinned: {type: [object, "null"], description: Its pinned definition.}
+        listed: {type: [object, "null"], description: "The one last listed, if that differs."}
     Text: {type: string, maxLength: 2000}
     Names: {type: array, items: {type: string}}
     Labels: {type: object, additionalProperties: {$ref: "#/components/schemas/Text"}}

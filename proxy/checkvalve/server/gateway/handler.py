@@ -1,10 +1,11 @@
 """The gateway: hands each request to the engine, from its own port or from the interceptor."""
 
 import contextlib
+import functools
 
 from aiohttp import web
 
-from checkvalve.core import codec
+from checkvalve.core import codec, stdio
 from checkvalve.core.call import DEFAULT_AGENT, Caller
 from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.http import Headers, Reply, Request
@@ -34,6 +35,7 @@ from checkvalve.server.note import (
     Note,
 )
 from checkvalve.server.proxy.destinations import own_port_refusal
+from checkvalve.server.stdio.door import StdioDoor
 from checkvalve.wire.payload import Payload
 
 STATE_PATH = "/_checkvalve/state"
@@ -48,6 +50,7 @@ class Gateway:
         tokens: Tokens | None,
         admission: Admission,
         connections: OpenConnections,
+        links: StdioDoor,
     ) -> None:
         """With `tokens`, every request needs one."""
         self._engine = engine
@@ -56,7 +59,8 @@ class Gateway:
         self._tokens = tokens
         self._admission = admission
         self._connections = connections
-        self.active = self.websockets = 0
+        self._links = links
+        self.active = self.websockets = 0  # the link of `mcp run` lasts as a WebSocket does
 
     async def public(self, incoming: web.BaseRequest) -> web.StreamResponse:
         token = incoming.headers.get(TOKEN_HEADER, "")
@@ -72,7 +76,8 @@ class Gateway:
         headers = wire_headers(incoming.raw_headers)
         request = Request(incoming.method, note.origin, incoming.raw_path, headers)
         client = HttpClient(incoming, self._upstream)
-        if not note.origin:
+        is_link = not note.origin and request.path.startswith(stdio.LINK_PATH)
+        if not note.origin and not is_link:
             client = GatewayClient(incoming, self._upstream, self._engine.context, request)
         if incoming.body_exists:
             request.body = client.body()
@@ -81,7 +86,7 @@ class Gateway:
             self._connections.call_began(connection)
         self.active += 1
         upgrade = "websocket" in incoming.headers.get("Upgrade", "").lower()
-        self.websockets += upgrade
+        self.websockets += upgrade or is_link
         try:
             if isinstance(client, GatewayClient) and await self._sends_browser_on(incoming, client):
                 return client.response or web.Response(status=499)
@@ -101,11 +106,14 @@ class Gateway:
                 await client.send(Reply(204, Headers()))
             elif not note.origin and request.path == STATE_PATH and request.method == "GET":
                 await client.send(await self._state(request, caller))
+            elif is_link:
+                again = functools.partial(self._identify, incoming, note)
+                await self._links.serve(incoming, client, again, self._admission)
             else:
                 await self._engine.handle(request, caller, client, websocket=upgrade)
         finally:
             self.active -= 1
-            self.websockets -= upgrade
+            self.websockets -= upgrade or is_link
             if ticket:
                 self._admission.leave(ticket)
             if connection:

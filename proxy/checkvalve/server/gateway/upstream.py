@@ -1,6 +1,8 @@
 """Sends a request as it is, once. Every helpful habit of the HTTP client is turned off."""
 
+import functools
 import os
+import re
 import ssl
 from typing import Any
 
@@ -10,6 +12,7 @@ from yarl import URL
 
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.core.http import Headers, Reply, Request, end_to_end
+from checkvalve.core.proxies import Proxies
 from checkvalve.engine.ports import Broken, NotSent
 from checkvalve.server.capacity.reply_memory import SMALL_REPLY, reply_space
 from checkvalve.server.gateway.aiohttp_private import send_headers_unchanged
@@ -18,8 +21,12 @@ LONGEST_HEADER = 64 * 1024
 # A write on a pooled connection that the upstream is just closing would be unknown. No common
 # server closes an idle connection this early.
 _KEEP_ALIVE = 1.0
+_HUNG_UP = ("the connection was closed", "connection reset by peer", "broken pipe")
 _HAVE_BODIES = ("POST", "PUT", "PATCH")
 _NO_DEFAULTS = ("Accept", "Accept-Encoding", "User-Agent", "Content-Type")
+# What a server says to a client certificate that is missing or will not do. Under TLS 1.3 that
+# comes after the request was written, but the server has then read none of it.
+_REJECTION = re.compile(r"ALERT_(CERTIFICATE_[A-Z]+|UNKNOWN_CA|(BAD|UNSUPPORTED)_CERTIFICATE)")
 
 
 def tls_context(extra_ca: str | None) -> ssl.SSLContext:
@@ -35,13 +42,52 @@ def tls_context(extra_ca: str | None) -> ssl.SSLContext:
     return context
 
 
+def with_certificate(extra_ca: str | None, files: tuple[str, str]) -> ssl.SSLContext:
+    """Files that were renewed are read again. Raises CheckvalveError."""
+    try:
+        return _loaded(extra_ca, *files, tuple(os.stat(file).st_mtime_ns for file in files))
+    except ssl.SSLError:
+        problem = f"{files[0]} and {files[1]} are not a PEM certificate and its key"
+    except OSError as error:
+        problem = f"{error.filename or files[1]}: {error.strerror}"
+    raise CheckvalveError(f"the client certificate cannot be used: {problem}")
+
+
+@functools.lru_cache(maxsize=64)
+def _loaded(extra_ca: str | None, cert: str, key: str, _written: object) -> ssl.SSLContext:
+    def no_password() -> str:  # OpenSSL would ask the terminal
+        raise CheckvalveError(f"the client certificate cannot be used: {key} has a password")
+
+    context = tls_context(extra_ca)
+    context.load_cert_chain(cert, key, no_password)
+    return context
+
+
 def wire_headers(raw: tuple[tuple[bytes, bytes], ...]) -> Headers:
     """With each name spelt as it was sent."""
     return end_to_end((n.decode("latin-1"), v.decode(errors="surrogateescape")) for n, v in raw)
 
 
+def _rejection(error: BaseException | None) -> str:
+    while error and not isinstance(error, ssl.SSLError):
+        error = error.__cause__
+    if not (found := _REJECTION.search(getattr(error, "reason", None) or "")):
+        return ""
+    alert = found[1].lower().replace("_", " ")
+    return f"it wants a client certificate that it trusts ({alert}); see credentials.certificate"
+
+
+def _proxy_refusal(status: int) -> str:
+    advice = ", so check the login in --upstream-proxy" if status == 407 else ""
+    return f"the upstream proxy refused with {status}{advice}"
+
+
 def cause(error: BaseException) -> str:
     """For messages. Not the error's own text, which may hold the URL and so a token."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return _proxy_refusal(error.status)
+    if rejection := _rejection(error):
+        return rejection
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         detail = getattr(error.certificate_error, "verify_message", "")
         return f"its certificate is not trusted ({detail})"
@@ -61,11 +107,30 @@ def cause(error: BaseException) -> str:
 async def _once(request: aiohttp.ClientRequest, handler: Any) -> Any:
     """Left alone, aiohttp sends GET, PUT and DELETE again after a dropped connection."""
     try:
-        return await handler(request)
+        response = await handler(request)
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         raise NotSent(cause(error)) from None
     except (aiohttp.ClientError, OSError) as error:
-        raise Broken(cause(error)) from None
+        raise (NotSent if _rejection(error) else Broken)(cause(error)) from None
+    if response.status == 407 and request.proxy and not request.is_ssl():
+        response.close()
+        raise NotSent(_proxy_refusal(407))
+    return response
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, req: aiohttp.ClientRequest, *args: Any, **options: Any) -> Any:
+        """Whatever goes wrong with a proxy before there is a tunnel, nothing has been sent."""
+        if req.proxy and not req.is_ssl():  # aiohttp sends these only with a CONNECT
+            req.headers.update(req.proxy_headers or {})
+        try:
+            return await super().connect(req, *args, **options)
+        except (aiohttp.ClientError, OSError) as error:
+            if not req.proxy:
+                raise
+            way = f"through the upstream proxy {req.proxy.host}:{req.proxy.port}"
+            is_refusal = isinstance(error, aiohttp.ClientHttpProxyError)
+            raise NotSent(cause(error) if is_refusal else f"{way}, {cause(error)}") from None
 
 
 async def _unframed(request: aiohttp.ClientRequest, handler: Any) -> Any:
@@ -96,9 +161,13 @@ class _Response:
 
 
 class HttpUpstream:
-    def __init__(self, tls: ssl.SSLContext) -> None:
+    def __init__(
+        self, tls: ssl.SSLContext, proxies: Proxies | None = None, extra_ca: str | None = None
+    ) -> None:
+        """`extra_ca` is the one in `tls`, for the APIs that have a client certificate."""
+        self._proxies, self._extra_ca = proxies or Proxies(), extra_ca
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=tls, limit=0, keepalive_timeout=_KEEP_ALIVE),
+            connector=_Connector(ssl=tls, limit=0, keepalive_timeout=_KEEP_ALIVE),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=_NO_DEFAULTS,
@@ -114,7 +183,30 @@ class HttpUpstream:
     def url(request: Request) -> URL:
         return URL(request.origin + request.target, encoded=True)
 
+    def way(self, request: Request) -> dict[str, Any]:
+        """aiohttp's options for the request's proxy and client certificate. Raises NotSent."""
+        options: dict[str, Any] = {}
+        if self._proxies.by_scheme:
+            url = self.url(request)
+            if proxy := self._proxies.to(url.scheme, url.host or "", url.port):
+                options = {"proxy": f"http://{proxy}", "proxy_headers": proxy.headers}
+        try:
+            if request.certificate:
+                options["ssl"] = with_certificate(self._extra_ca, request.certificate)
+        except CheckvalveError as error:
+            raise NotSent(str(error)) from None
+        return options
+
     async def open(self, request: Request, connect_timeout: float) -> _Response:
+        try:
+            return await self._open(request, connect_timeout)
+        except (NotSent, Broken) as error:
+            # Some servers reject a certificate by hanging up, with no word of why.
+            if request.certificate and str(error) in _HUNG_UP:
+                raise type(error)(f"{error}, perhaps to reject the client certificate") from None
+            raise
+
+    async def _open(self, request: Request, connect_timeout: float) -> _Response:
         # aiohttp would add `Content-Length: 0`. Where a body is usual, some servers insist on that.
         bare = not request.body and "Content-Length" not in request.headers
         response = await self.session.request(
@@ -126,6 +218,7 @@ class HttpUpstream:
             allow_redirects=False,
             middlewares=(_unframed,) if bare and request.method not in _HAVE_BODIES else None,
             timeout=aiohttp.ClientTimeout(connect=connect_timeout),
+            **self.way(request),
         )
         return _Response(response)
 

@@ -29,6 +29,7 @@ async def relay(
         far = await upstream.session.ws_connect(
             upstream.url(request),
             headers=headers,
+            **upstream.way(request),
             protocols=[name.strip() for name in offered if name.strip()],
             max_msg_size=_LARGEST_MESSAGE,
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from checkvalve.core.errors import CheckvalveError, StoreError
+from checkvalve.core.stdio import is_stdio
 from checkvalve.engine.admin import workflows
 from checkvalve.engine.build import Engine
 from checkvalve.eventlog.events import OperatorEvent, of_operator
@@ -33,9 +34,10 @@ _CATCH_UP = 10.0
 
 def guarded_hosts(policy: Policy) -> dict[str, list[str]]:
     """All that the interceptor knows of a policy."""
+    apis = [api for api in policy.apis.values() if not api.is_stdio]
     return {
-        "guarded": [url.origin for url, _ in policy.guarded],
-        "upstreams": [url.origin for api in policy.apis.values() for url in api.upstreams],
+        "guarded": [url.origin for url, _ in policy.guarded if not is_stdio(url.origin)],
+        "upstreams": [url.origin for api in apis for url in api.upstreams],
     }
 
 

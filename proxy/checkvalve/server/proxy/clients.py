@@ -7,6 +7,7 @@ from mitmproxy import connection, http
 from mitmproxy.addons import proxyserver
 from mitmproxy.proxy import layers, mode_specs, server_hooks
 
+from checkvalve.core.proxies import Proxy
 from checkvalve.core.verdicts import Refusal
 from checkvalve.server.capacity.connections import OpenConnections
 from checkvalve.server.proxy.logins import Login
@@ -33,6 +34,7 @@ class Client:
     refusal: Refusal | None = None  # why its tunnel was not passed through
     cleared: dict[tuple[str, int], str] = field(default_factory=dict)  # with what to connect to
     passed: tuple[str, int] | None = None  # where its opaque tunnel or its WebSocket leads
+    via: Proxy | None = None  # the upstream proxy on the way there
     server_name: str | None = None
     http2: layers.HttpLayer | None = None
     expects_head: bool = True

@@ -7,15 +7,18 @@ file's sake.
 import asyncio
 import collections
 import inspect
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from mitmproxy import connection, version
 from mitmproxy.addons import proxyserver
-from mitmproxy.proxy import layers, mode_servers, server
-from mitmproxy.proxy.layers.http import _http_h2
+from mitmproxy.proxy import context, layers, mode_servers, server
+from mitmproxy.proxy.layers.http import _http_h2, _upstream_proxy
 
 from checkvalve.core.errors import CheckvalveError
+
+log = logging.getLogger(__name__)
 
 # Each class, with the attributes that it or its constructor must set.
 _NEEDED = {
@@ -25,6 +28,7 @@ _NEEDED = {
     server.ConnectionIO: ["reader", "writer"],
     layers.HttpLayer: ["connections", "streams"],
     _http_h2.BufferedH2Connection: ["stream_buffers"],
+    _upstream_proxy.HttpUpstreamProxy: ["receive_handshake_data"],
 }
 
 
@@ -40,6 +44,23 @@ def check() -> None:
 def stream_handler(mode: str, addon: proxyserver.Proxyserver) -> Any:
     """Serves one accepted connection, given its reader and writer. mitmproxy binds no port."""
     return mode_servers.ServerInstance.make(mode, addon).handle_stream
+
+
+class _ThroughProxy(_upstream_proxy.HttpUpstreamProxy):
+    def receive_handshake_data(self, data: bytes) -> Any:
+        is_open, problem = yield from super().receive_handshake_data(data)
+        if problem and self.conn.address:  # the agent only sees its tunnel close
+            log.warning("no tunnel to %s: %s", self.conn.address[0], problem[:200])
+        return is_open, problem
+
+
+def opaque_tunnel(ends: context.Context, via: tuple[str, int] | None) -> Any:
+    """The layer that passes bytes unread, through another proxy if one is given."""
+    if not via:
+        return layers.TCPLayer(ends, ignore=True)
+    outer = _ThroughProxy(ends, connection.Server(address=via), send_connect=True)
+    outer.child_layer = layers.TCPLayer(ends, ignore=True)
+    return outer
 
 
 class Connections:

@@ -7,6 +7,7 @@ gateway and those that a hook has cleared as its last step.
 import asyncio
 import collections
 import contextlib
+import logging
 from typing import Any
 
 from mitmproxy import connection, http, tls
@@ -16,12 +17,15 @@ from mitmproxy.net.tls import starts_like_tls_record
 from mitmproxy.proxy import layer, layers, server_hooks
 
 from checkvalve.core.address import DEFAULT_PORTS, authority
+from checkvalve.core.proxies import Proxies, Proxy
 from checkvalve.core.verdicts import Refusal
 from checkvalve.server.note import CHALLENGE, NO_TOKEN, NOTE_HEADER, Note
-from checkvalve.server.proxy import logins
+from checkvalve.server.proxy import logins, mitmproxy_private
 from checkvalve.server.proxy.clients import Client, Clients
 from checkvalve.server.proxy.destinations import Destinations, own_port_refusal
 from checkvalve.server.proxy.logins import Login
+
+log = logging.getLogger(__name__)
 
 _BUFFERED = 64 * 1024  # a smaller body goes on in one piece, which is quicker
 _LONGEST_HELLO = 64 * 1024
@@ -35,6 +39,7 @@ class Reroute:
         self._gateway: tuple[str, int] = ("127.0.0.1", config["ports"]["private"])
         self._secret: str = config["note_secret"]
         self._require_auth: bool = config["require_auth"]
+        self._proxies = Proxies(config["upstream_proxy"])
         self._usual_layers = next_layer.NextLayer()
         self._clients = clients
 
@@ -55,10 +60,12 @@ class Reroute:
         host, port = client.passed
         names = filter(None, (host, client.server_name))
         guarded = any(self._destinations.is_guarded(name, port) for name in names)
-        if not guarded and self._config["transparent"]:  # it may lead to a guarded host's address
-            try:
-                source = client.transport.get_extra_info("peername")[0]
-                await self._destinations.clear(client.cleared[host, port], port, source)
+        source = client.transport.get_extra_info("peername")[0]
+        if not guarded and self._destinations.checks_addresses(source):
+            try:  # it may lead to a guarded host's address
+                await self._destinations.clear(
+                    client.cleared[host, port], port, source, is_chained=bool(client.via)
+                )
             except Refusal:
                 guarded = True
         if guarded:
@@ -88,7 +95,8 @@ class Reroute:
             assert data.context.server.address
             client.passed = data.context.server.address[:2]
             self._clients.head_ended(client)
-            data.layer = layers.TCPLayer(data.context, ignore=True)
+            via = client.via = self._proxies.to(_scheme_of(data), *client.passed)
+            data.layer = mitmproxy_private.opaque_tunnel(data.context, via and via[:2])
         else:
             self._usual_layers.next_layer(data)
             if isinstance(data.layer, layers.HttpLayer) and data.context.client.alpn == b"h2":
@@ -111,18 +119,29 @@ class Reroute:
         if self._destinations.is_guarded(host, port):
             return False
         try:
-            await self._clear(client, client.login, data.context.client, host, port)
+            via = self._proxies.to(_scheme_of(data), host, port)
+            await self._clear(client, client.login, data.context.client, host, port, via)
         except Refusal as refusal:
             client.refusal = refusal
             return False
         return True
 
     async def _clear(
-        self, client: Client, login: Login, source: connection.Client, host: str, port: int
+        self,
+        client: Client,
+        login: Login,
+        source: connection.Client,
+        host: str,
+        port: int,
+        via: Proxy | None,
     ) -> str:
         if self._require_auth:
             await logins.check(login, self._gateway, self._secret)
-        address = await self._destinations.clear(host, port, source.peername[0])
+        address = await self._destinations.clear(
+            host, port, source.peername[0], is_chained=bool(via)
+        )
+        if via:
+            client.cleared[via.host, via.port] = via.host
         client.cleared[host, port] = client.cleared[address, port] = address
         return address
 
@@ -176,17 +195,29 @@ class Reroute:
             elif not own:
                 if client.refusal:  # it was decrypted to be told why, not to be passed on
                     raise client.refusal.with_traceback(None)
-                source = flow.client_conn
-                address = await self._clear(client, login.named(request), source, host, port)
+                source, via = flow.client_conn, self._proxies.to(scheme, host, port)
+                address = await self._clear(client, login.named(request), source, host, port, via)
                 _remove(request, "checkvalve-")
                 flow.metadata["passed"] = host, port
                 # The name is needed to verify a certificate; the address, to reuse a connection.
                 _point(request, scheme, host if scheme == "https" else address, port)
+                if via:
+                    client.via = via
+                    _through(via, flow, host)
                 return
         except Refusal as refusal:
             note.refusal = (refusal.verdict, refusal.reason)
         request.headers[NOTE_HEADER] = note.encode(self._secret)
         self._clients.call_began(client, flow)
+
+    def http_connect_upstream(self, flow: http.HTTPFlow) -> None:
+        if via := self._clients.by_id[flow.client_conn.id].via:
+            flow.request.headers.update(via.headers)
+
+    def server_connect_error(self, data: server_hooks.ServerConnectionHookData) -> None:
+        client = self._clients.by_id.get(data.client.id)
+        if client and client.via and data.server.address == client.via[:2]:
+            log.warning("the upstream proxy %s cannot be reached", client.via)
 
     def request(self, flow: http.HTTPFlow) -> None:
         self._clients.request_ended(flow)
@@ -220,6 +251,22 @@ class Reroute:
                 data.server.error = None
         elif address := client.cleared.get((host, port)):
             data.server.address, data.server.error = (address, port), None
+
+
+def _scheme_of(tunnel: layer.NextLayer) -> str:
+    return "https" if starts_like_tls_record(tunnel.data_client()) else "http"  # type: ignore[no-untyped-call]
+
+
+def _through(via: Proxy, flow: http.HTTPFlow, host: str) -> None:
+    """Plain HTTP goes to the proxy as a whole URL, since few proxies open tunnels to port 80."""
+    request = flow.request
+    if request.scheme == "https":
+        flow.server_conn = connection.Server(address=(host, request.port), via=("http", via[:2]))
+        return
+    site = authority(host, None if request.port == DEFAULT_PORTS["http"] else request.port)
+    request.data.path = b"http://" + site.encode("idna") + request.data.path
+    request.headers.update(via.headers)
+    _point(request, "http", via.host, via.port)
 
 
 def _point(request: http.Request, scheme: str, host: str, port: int) -> None:

@@ -1,0 +1,1 @@
+"""`checkvalve mcp`: stdio servers, the clients that start them, and pinned tools."""
