@@ -79,6 +79,7 @@ def main():
         server, agent = proxy.processes()[0], proxy.agent(timeout=120)
         agent.post("/graphql", json={"query": "{things}"})  # loads what is loaded late
         server.rlimit(resource.RLIMIT_DATA, (server.memory_info().data + CAP,) * 2)
+        beside(proxy, lambda: time.sleep(0.5))  # warms the server up
         _, _, alone, _ = beside(proxy, lambda: time.sleep(1))
         print(f"the bystander alone waits up to {alone * 1000:.0f} ms")
         for name, (path, make, sizes) in INPUTS.items():
