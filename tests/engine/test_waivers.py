@@ -125,6 +125,21 @@ def test_a_use_is_in_the_trace_and_a_secret_in_its_condition_is_not_shown(agent,
 
 
 @pytest.mark.parametrize(
+    "when",
+    [
+        "args.payees.exists(p, p.iban == '893704x')",
+        "args.payee == {'iban': '893704x'}",
+        "args.iban == 893704u",
+    ],
+)
+def test_a_secret_is_not_shown_however_the_condition_names_it(proxy, ask, when):
+    made = ask(when=when)
+    logged = b"".join(entry.value for entry in proxy.world.run(proxy.store.log()))
+    assert "***" in made.json()["when"] and "893704" not in made.json()["when"]
+    assert b"893704x" not in logged and b"893704u" not in logged
+
+
+@pytest.mark.parametrize(
     ("given", "hint"),
     [
         ({"for": ""}, "--for 2h"),

@@ -19,7 +19,6 @@ from checkvalve.engine.holds.waivers import Stored
 from checkvalve.eventlog import events
 from checkvalve.eventlog.events import OperatorEvent, Waiver
 from checkvalve.masking.masker import MASK
-from checkvalve.policy.cel_text import chains
 from checkvalve.policy.compile_expressions import DECIDING
 from checkvalve.policy.expressions import CompileError
 from checkvalve.policy.model import DAY, Action
@@ -28,7 +27,9 @@ from checkvalve.policy.shape import suggestion
 from checkvalve.store.base import Conflict, Index, Op
 
 _LONGEST = 366 * DAY
-_LITERAL = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\b\d+\b""")
+_LITERAL = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\b\d\w*""")
+# `.name`, `['name']` or `'name':`. By the text, as a macro's variable hides what it reads.
+_FIELD = re.compile(r"""\.\??\s*(\w+)|\[\??\s*['"](.*?)['"]|['"]([^'"]*)['"]\s*:""")
 
 
 class Order(Struct, forbid_unknown_fields=True, rename={"lasts": "for"}):
@@ -206,8 +207,7 @@ def _shown(ctx: Context, waiver: Waiver) -> Waiver:
     """A condition on a secret field holds the secret."""
     if not waiver.when:
         return waiver
-    names = {name for chain in chains(waivers.condition(waiver.when).reads) for name in chain}
-    names |= {literal.strip("'\"") for literal in re.findall(r"\[\??('.*?'|\".*?\")", waiver.when)}
+    names = map("".join, _FIELD.findall(waiver.when))
     if any(map(ctx.policy.masker.hides, names)):
         return replace(waiver, when=_LITERAL.sub(MASK, waiver.when))
     return replace(waiver, when=Redactor(ctx.policy).fields(waiver.when, clip=False))
