@@ -1,7 +1,8 @@
-"""The console, in headless Chromium. Each test runs at two sites.
+"""The console, in headless Chromium. Every test runs at `desk`.
 
 `desk` is one server on SQLite. `phone` is 360 px wide, and reaches two replicas on Redis in turn,
-over HTTPS and below a path prefix.
+over HTTPS and below a path prefix. The tests marked `phone` run there too, and with `--every-pair`
+all do.
 """
 
 import contextlib
@@ -25,6 +26,16 @@ PREFIX = "/tools/checkvalve"
 expect.set_options(timeout=20_000)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "phone: width, HTTPS, a prefix or replicas can matter")
+
+
+def pytest_generate_tests(metafunc):
+    both = metafunc.definition.get_closest_marker("phone") or metafunc.config.option.every_pair
+    sites = ["desk", "phone"] if both else ["desk"]
+    metafunc.parametrize("server", sites, indirect=True, scope="package")
+
+
 def reverse_proxy(replicas):
     turns = itertools.cycle(replica.about["admin"] for replica in replicas)
 
@@ -40,7 +51,7 @@ def reverse_proxy(replicas):
     return Threaded(app, tls)
 
 
-@pytest.fixture(scope="package", params=["desk", "phone"])
+@pytest.fixture(scope="package")
 def server(request, shop, tmp_path_factory):
     with contextlib.ExitStack() as stack:
 

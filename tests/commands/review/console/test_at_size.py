@@ -2,6 +2,7 @@
 
 import uuid
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.commands.review.calls import bearer, held, refund
@@ -12,6 +13,7 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+@pytest.mark.phone
 def test_one_agents_60_of_300_are_denied_and_an_approval_is_found(api, proxy, page, visit):
     names = ["support-bot", "support-bot-2", "billing", "sales", "ops"]
     agents = [proxy.agent(name=name) for name in names]
@@ -47,6 +49,7 @@ def test_one_agents_60_of_300_are_denied_and_an_approval_is_found(api, proxy, pa
         expect(page.locator("article")).to_contain_text(told)
 
 
+@pytest.mark.phone
 def test_two_reviewers_make_a_waiver_from_an_item(
     api, agent, proxy, page, visit, confirm, token_of
 ):

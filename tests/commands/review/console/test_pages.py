@@ -51,6 +51,7 @@ def test_a_confirmation_is_for_the_reason_that_it_showed(
     assert api.writes == []
 
 
+@pytest.mark.phone
 def test_a_pasted_token_signs_in_and_is_not_kept(api, agent, proxy, page, token_of, confirm):
     held(refund(agent, 5000))
     page.goto(proxy.site + "/")
@@ -69,6 +70,7 @@ def test_a_pasted_token_signs_in_and_is_not_kept(api, agent, proxy, page, token_
     assert api.writes == []
 
 
+@pytest.mark.phone
 def test_an_agents_text_stays_text_on_every_page(agent, page, visit):
     call = held(agent.post("/notes", json={"text": HOSTILE, HOSTILE: 1}, headers={"X": "<b>"}))
     agent.post("/cases/<img src=x onerror=alert(1)>/open")
@@ -90,6 +92,7 @@ def test_a_header_that_may_change_the_call_is_in_plain_view(agent, proxy, page, 
     assert "Accept-Data-Loss: gladly" in sheet and "user-agent" not in sheet.lower()
 
 
+@pytest.mark.phone
 def test_another_site_can_neither_frame_it_nor_call_it(api, agent, proxy, browser):
     admin, call = proxy.about["admin"], held(refund(agent, 101))
 
