@@ -154,3 +154,22 @@ def test_policies_behind_a_link_that_it_could_replace_are_refused(tmp_path):
     os.symlink("real", tmp_path / "policies")
     with pytest.raises(CheckvalveError, match="by replacing the link"):
         mounts.arguments([str(tmp_path / "policies")], [], [])
+
+
+def test_a_bwrap_that_an_earlier_command_left_in_its_folder_is_not_used(server):
+    (folder := server.work / "bin").mkdir()
+    (folder / "bwrap").write_text("#!/bin/sh\n")
+    (folder / "bwrap").chmod(0o755)
+    path = f"{folder}:bin:{os.environ['PATH']}"
+    assert run(server, *CONFINED, "echo", "ran", env={"PATH": path}).stdout == "ran\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "is_kept"), [(".", True), ("home", True), ("home/project", False)]
+)
+def test_only_a_projects_own_programs_can_be_changed(tmp_path, monkeypatch, start, is_kept):
+    (programs := tmp_path / "home/project/bin").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", str(programs))
+    monkeypatch.chdir(tmp_path / start)
+    assert (f"--ro-bind {programs} " in " ".join(mounts.arguments([], [], []))) == is_kept

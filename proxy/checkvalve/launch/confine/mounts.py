@@ -41,6 +41,12 @@ def _real(paths: Iterable[str | Path]) -> list[Path]:
     return sorted({Path(os.path.realpath(path)) for path in paths if os.path.exists(path)})
 
 
+def is_in_project(folder: str | Path) -> bool:
+    """Below the current folder, unless that holds all of the home directory."""
+    here, home = Path.cwd(), Path(os.path.realpath(os.path.expanduser("~")))
+    return here in Path(os.path.realpath(folder)).parents and not home.is_relative_to(here)
+
+
 def arguments(
     policies: Sequence[str],
     secrets: Sequence[str],
@@ -61,7 +67,7 @@ def arguments(
     code = [sys.prefix, sys.base_prefix, site.getusersitepackages(), *checkvalve.__path__]
     code += modules
     later = _real([*filter(None, code), *(home / name for name in _RUN_LATER)])
-    for path in sorted({*later, *(p for p in programs if here not in p.parents)} - set(own)):
+    for path in sorted({*later, *(p for p in programs if not is_in_project(p))} - set(own)):
         if mounts.mode(path) == "write" and path not in _real(writable):
             mounts[path] = "read"
             if path in here.parents:

@@ -36,7 +36,12 @@ def find_bubblewrap() -> str:
     """Raises unless it is there and works."""
     if sys.platform != "linux":
         raise UsageError("--confine needs Linux")
-    if not (program := shutil.which("bwrap")):
+    # An earlier command could write to the project's folders and to relative ones, so they go last.
+    folders = sorted(
+        os.get_exec_path(),
+        key=lambda f: not os.path.isabs(f) or mounts.is_in_project(Path(f, "bwrap")),
+    )
+    if not (program := shutil.which("bwrap", path=os.pathsep.join(folders))):
         raise CheckvalveError(
             "--confine needs bubblewrap, and `bwrap` is not on PATH; install it with "
             "`apt install bubblewrap`, or from conda-forge. The command was not started"
