@@ -146,3 +146,23 @@ def test_init_takes_a_command(tmp_path, home, is_quoted):
     result = checkvalve(home, "init", "--out", tmp_path / "out", "--mcp", *command)
     assert "checkvalve mcp run --api notes" in result.stdout, result.stderr
     assert "upstream: stdio\n" in (tmp_path / "out/notes.yaml").read_text()
+
+
+def test_a_file_with_one_server_wrapped_by_hand_is_copied_too(tmp_path):
+    by_hand = {"command": "checkvalve", "args": ["mcp", "run", "--api", "mine", "--", "server"]}
+    original = json.dumps({"mcpServers": {"mine": by_hand, "git": {"command": "mcp-server-git"}}})
+    (file := tmp_path / "mcp.json").write_text(original)
+    install(file, None, dry_run=False)
+    assert (tmp_path / "mcp.json.before-checkvalve").read_text() == original
+    assert [server.name for server in uninstall(file, dry_run=False).servers] == ["git"]
+    assert file.read_text() == original
+
+
+def test_a_later_install_keeps_the_first_copy(tmp_path):
+    (file := tmp_path / "config.toml").write_text(FILES["config.toml"])
+    copy = tmp_path / install(file, None, dry_run=False).copy
+    file.write_text(file.read_text() + '[mcp_servers.more]\ncommand = "mcp-server-git"\n')
+    install(file, None, dry_run=False)
+    assert copy.read_text() == FILES["config.toml"]
+    uninstall(file, dry_run=False)
+    assert commands(file) == OWN | {"more": ["mcp-server-git"]}

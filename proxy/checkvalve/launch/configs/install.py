@@ -122,7 +122,7 @@ def install(file: Path, folder: Path | None, *, dry_run: bool) -> Report:
     if edits and not dry_run:
         home.create()
         report.policies = list(map(str, write_new(folder, files)))
-        if not wrapped:
+        if not (wrapped and copy.exists()):
             _write(copy, config.content, config)
         _write(file, changed.content, config)
     report.copy = str(copy) if copy.exists() else None
@@ -138,7 +138,9 @@ def uninstall(file: Path, *, dry_run: bool) -> Report:
     edits = [Edit(place, own[0], len(prefix), []) for place, (prefix, own) in wrapped.items()]
     content = config.edited(edits).content
     if wrapped and (original := _original(config, copy)):
-        content, report.restored = original, True
+        content, report.restored = original.content, True
+        added = _added(config, original)
+        report.servers = [s for at, s in zip(wrapped, report.servers, strict=True) if at in added]
     if wrapped and not dry_run:
         _write(file, content, config)
         if report.restored:
@@ -147,16 +149,22 @@ def uninstall(file: Path, *, dry_run: bool) -> Report:
     return report
 
 
-def _original(config: Config, copy: Path) -> bytes | None:
+def _added(config: Config, before: Config) -> dict[Place, list[str]]:
+    """The wrappers that the copy does not have. Those that it has were written by hand."""
+    by_hand = _wrapped(before)
+    return {at: prefix for at, (prefix, _) in _wrapped(config).items() if at not in by_hand}
+
+
+def _original(config: Config, copy: Path) -> Config | None:
     """The copy, if wrapping it gives the file as it is now."""
     try:
         before = Config(config.file, copy.read_bytes())
         programs = {place: own[0] for place, e in before.servers() if (own := _command(e))}
-        wrapped = _wrapped(config).items()
-        again = before.edited([_wrapping(at, prefix, programs[at]) for at, (prefix, _) in wrapped])
+        added = _added(config, before).items()
+        again = before.edited([_wrapping(at, prefix, programs[at]) for at, prefix in added])
     except (OSError, KeyError, CheckvalveError):
         return None
-    return before.content if again.content == config.content else None
+    return before if again.content == config.content else None
 
 
 def _upstreams(folder: Path) -> dict[str, Any]:
