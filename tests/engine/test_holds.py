@@ -1,7 +1,9 @@
 import pytest
 
+from checkvalve.engine.state.ledger import Ledger
+from tests.support.in_process import LocalProxy
 from tests.support.proxy import call_id, message, verdict
-from tests.support.waiting import until
+from tests.support.waiting import sleep, until
 
 POLICY = """
 holds: {wait: 0s}
@@ -116,3 +118,52 @@ def test_a_read_can_be_held_and_its_approval_is_for_one_reply(api, agent, proxy)
     proxy.decide("approve", call_id(held))
     assert agent.get("/export").json() == {"rows": 3}
     assert (verdict(agent.get("/export")), len(api.requests)) == ("held", 1)
+
+
+REPORTED = """
+holds: {wait: 0s, release: retry}
+actions:
+  mail:
+    match: POST /mail
+    rules: [{hold: "true"}]
+    irreversible: It has been read.
+  tag:
+    match: POST /tags
+    rules: [{hold: "true"}]
+    undo: {when: "!has(args.locked)", send: DELETE /tags}
+    irreversible: A locked tag stays.
+"""
+
+
+@pytest.fixture
+def reported(world, local_api):
+    with LocalProxy(world, local_api, REPORTED) as proxy:
+        yield proxy
+
+
+def test_a_call_that_may_have_an_undo_is_not_said_to_have_none(reported):
+    held = [call_id(reported.agent().post(path, json={})) for path in ("/mail", "/tags")]
+    assert [reported.item(call)["irreversible"] for call in held] == [
+        "It has been read.",
+        "Only in some cases. A locked tag stays.",
+    ]
+
+
+def test_an_approval_reports_the_outcome_though_its_wait_ends_early(
+    world, reported, local_api, monkeypatch
+):
+    agent, next_version = reported.agent(), Ledger.next_version
+    call = call_id(agent.post("/mail", json={}))
+
+    def retry():
+        sleep(0.2)
+        return verdict(agent.post("/mail", json={}))
+
+    monkeypatch.setattr(
+        Ledger,
+        "next_version",
+        lambda self, record, wait: next_version(self, record, min(wait, 0.05)),
+    )
+    retried = world.submit(retry)
+    assert reported.decide("approve", call)["state"] == "applied"
+    assert (retried.result(), len(local_api.effects)) == ("allowed", 1)

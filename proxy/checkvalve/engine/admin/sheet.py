@@ -57,7 +57,8 @@ async def sheet_of(ctx: Context, record: Record) -> Sheet:
     if (api := ctx.policy.apis.get(record.api)) and (
         action := api.actions.get(record.action or "")
     ):
-        sheet.irreversible = action.irreversible
+        why = action.irreversible
+        sheet.irreversible = f"Only in some cases. {why}" if why and action.undo else why
     if not (found := await kept_requests.load(ctx, record.id)):
         return sheet
     request, kept = found
