@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -21,6 +22,9 @@ REQUEST_NAMES = ("args", "path", "query", "body", "headers")
 
 # The runtime keeps a copy of the result so far for each item, so 10,000 would take gigabytes.
 _BUILDS_LISTS, _LONGEST_MAPPED = re.compile(r"\.\s*(map|filter)\s*\("), 1500
+_MAPPED_VARIABLE = (
+    "CHECKVALVE_MAX_MAPPED"  # no flag, so that `test` and `replay` agree with a server
+)
 _MISMATCH = "No matching overloads found"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -91,7 +95,8 @@ class Expression:
         self.reads = cel_text.reads(source, language.names)
         # Also what only seems to be named, inside a string: a field left out would read as absent.
         self._given = cel_text.reads(source, self.reads, also_in_strings=True)
-        self._program, self._builds_lists = program, bool(_BUILDS_LISTS.search(source))
+        self._program = program
+        self._longest = _longest_mapped() if _BUILDS_LISTS.search(source) else 0
 
     def __str__(self) -> str:
         return " ".join(self.source.split())
@@ -121,13 +126,13 @@ class Expression:
                     raise
                 raise self.failure(str(problem)) from None
             if (
-                self._builds_lists
+                self._longest
                 and name in (*REQUEST_NAMES, "vars")
-                and _has_long_list(data[name])
+                and _has_long_list(data[name], self._longest)
             ):
                 raise self.failure(
-                    f"`map` and `filter` have a limit of {_LONGEST_MAPPED:,} items of a request, "
-                    "which cannot be raised; send fewer, or use `all`, `exists` or `schema`"
+                    f"`map` and `filter` have a limit of {self._longest:,} items of a request; "
+                    f"{_MAPPED_VARIABLE} raises that"
                 )
         try:
             result = self._program.eval(data=data)
@@ -195,11 +200,18 @@ def _for_cel(value: Any, name: str) -> Any:
     return value
 
 
-def _has_long_list(value: Any) -> bool:
+def _longest_mapped() -> int:
+    given = os.environ.get(_MAPPED_VARIABLE, "").strip() or str(_LONGEST_MAPPED)
+    if not given.isdecimal() or not int(given):
+        raise CompileError(f"{_MAPPED_VARIABLE} must be a whole number above 0")
+    return int(given)
+
+
+def _has_long_list(value: Any, longest: int) -> bool:
     if not isinstance(value, dict | list):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return len(value) > _LONGEST_MAPPED or any(map(_has_long_list, items))
+    return len(value) > longest or any(_has_long_list(item, longest) for item in items)
 
 
 def _as_json(value: Any) -> Any:

@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from checkvalve.core.errors import TooLarge
 from checkvalve.policy import patterns
-from checkvalve.policy.expressions import EvaluationError, Language
+from checkvalve.policy.expressions import CompileError, EvaluationError, Language
 from checkvalve.policy.loader import load
 from checkvalve.policy.schemas import build_validator
 from checkvalve.policy.sources import Source
@@ -107,3 +107,14 @@ def test_tool_errors_that_will_be_unknown_are_warned_of(more, warns):
         f"version: 1\napi: a\nupstream: http://127.0.0.1:9\n{more}\nactions:\n  t: {{match: mcp t}}"
     )
     assert len(warnings_for(load([Source("a.yaml", text.encode())]).apis["a"])) == warns
+
+
+def test_the_limit_on_mapped_items_says_how_to_raise_it(monkeypatch):
+    source, items = "size(args.items.filter(i, i > 0))", [0] * 1501
+    with pytest.raises(EvaluationError, match=r"1,500 items .* CHECKVALVE_MAX_MAPPED raises"):
+        value_of(source, items=items)
+    monkeypatch.setenv("CHECKVALVE_MAX_MAPPED", "1501")
+    assert value_of(source, items=items) == 0
+    monkeypatch.setenv("CHECKVALVE_MAX_MAPPED", "many")
+    with pytest.raises(CompileError, match="CHECKVALVE_MAX_MAPPED must be a whole number"):
+        value_of(source, items=items)
