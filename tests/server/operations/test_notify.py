@@ -13,11 +13,12 @@ from checkvalve.core.http import Bounds, Headers, Request
 from checkvalve.engine.admin import workflows
 from checkvalve.engine.build import Engine
 from checkvalve.engine.ports import Nobody
+from checkvalve.home import Home
 from checkvalve.policy.loader import load
 from checkvalve.policy.sources import Source
 from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
 from checkvalve.server.notify.notifier import Notifier
-from checkvalve.server.notify.webhook import Notice, NoticeItem, Webhook
+from checkvalve.server.notify.webhook import Notice, NoticeItem, Webhook, signing_key
 from checkvalve.store.sqlite import SqliteStore
 from checkvalve.store.vault import Vault
 from tests.support.proxy import Proxy, call_id, checkvalve, verdict
@@ -196,3 +197,16 @@ async def test_deadlines_and_expiring_holds_are_told_of_once_by_racing_notifiers
         await engine.context.background.stop(5)
         await upstream.close()
         await store.close()
+
+
+def test_a_plain_secret_is_left_in_the_form_that_libraries_take(tmp_path, monkeypatch):
+    home, vault = Home(tmp_path), Vault("k" * 16)
+    monkeypatch.setenv("CHECKVALVE_NOTIFY_SECRET", "plain words, not base64")
+    key = signing_key(home, vault)
+    written = (tmp_path / "notify.secret").read_text()
+    assert (key, written) == (
+        b"plain words, not base64",
+        f"whsec_{base64.b64encode(key).decode()}\n",
+    )
+    monkeypatch.setenv("CHECKVALVE_NOTIFY_SECRET", written)
+    assert signing_key(home, vault) == key
