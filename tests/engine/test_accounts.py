@@ -10,7 +10,10 @@ from aiohttp import web
 
 from checkvalve.engine.guards import duplicates
 from checkvalve.engine.request import identity
+from checkvalve.policy.loader import load
+from checkvalve.policy.sources import Source
 from checkvalve.wire import credentials
+from tests.support.in_process import LocalProxy
 from tests.support.proxy import call_id, hang_up, message, verdict
 from tests.support.stores import events
 from tests.support.waiting import until
@@ -206,3 +209,108 @@ def test_a_call_under_its_released_identity_is_found(
         local_proxy.agent(key=None).post("/notes", headers=headers)
     retry = local_proxy.agent(key=None).post("/notes", headers=headers)
     assert (verdict(retry), len(local_api.effects)) == (expected, 1)
+
+
+@pytest.mark.parametrize("headers", [{"Stripe-Account": "a"}, {"X-PagerDuty-Token": "a"}])
+@pytest.mark.parametrize(("fault", "expected"), [(None, "replayed"), ("drop", "unknown")])
+def test_a_released_replica_finds_a_call_whose_header_it_overlooks(
+    local_api, local_proxy, monkeypatch, headers, fault, expected
+):
+    agent = local_proxy.agent()
+    local_api.fail_next(after=fault)
+    agent.post("/notes", headers=headers)
+    monkeypatch.setattr(credentials, "further_credentials", lambda _: [])
+    monkeypatch.setattr(credentials, "account_headers", lambda _: [])
+    monkeypatch.setattr(duplicates, "_is_equal", lambda *_: True)  # it trusts a pointer
+    assert (verdict(agent.post("/notes", headers=headers)), len(local_api.effects)) == (expected, 1)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["", "a", "b"])))
+def test_pointers_for_released_replicas_mix_no_accounts(api, agent, order):
+    accounts = [{"Stripe-Account": who} if who else {} for who in order]
+    replies = [agent.post("/orders", json={"n": 1}, headers=headers) for headers in accounts * 2]
+    assert [reply.json()["effect"] for reply in replies] == [1, 2, 3] * 2
+
+
+REFRESH = {"grant_type": "refresh_token", "refresh_token": "for-all-tenants"}
+CLIENT = {"grant_type": "client_credentials", "client_id": "c", "client_secret": "s"}
+
+
+@pytest.mark.parametrize(
+    "exchange",
+    [
+        lambda tenant: (f"/{tenant}/oauth/token", REFRESH, {}),
+        lambda tenant: ("/oauth/token", REFRESH, {"X-Tenant-Id": tenant}),
+        lambda tenant: ("/oauth/token", {**CLIENT, "scope": f"tenant:{tenant}"}, {}),
+    ],
+    ids=["path", "header", "scope"],
+)
+def test_one_grant_can_give_tokens_for_two_tenants(api, agent, exchange):
+    effects = []
+    for path, fields, headers in map(exchange, "aba"):
+        issue_tokens(api, path)
+        token = agent.post(path, data=fields, headers=headers).json()["access_token"]
+        effects.append(agent.post("/orders", json={"n": 1}, headers=bearer(token)).json()["effect"])
+    assert effects == [1, 2, 1]
+
+
+@pytest.mark.parametrize(("is_echo", "expected"), [(True, "held"), (False, "replayed")])
+def test_a_token_that_is_only_echoed_was_not_issued(api, agent, proxy, is_echo, expected):
+    token = jwt("ann")
+
+    async def answer(request):
+        return web.json_response({"token": token})
+
+    api.handlers["/oauth/tokens"] = answer
+    agent.post("/orders", json={"n": 1}, headers=bearer(jwt("ann")))
+    other = proxy.agent()
+    other.post("/oauth/tokens", data={**CLIENT, "token": token} if is_echo else CLIENT)
+    assert verdict(other.post("/orders", json={"n": 1}, headers=bearer(token))) == expected
+
+
+def test_a_key_does_not_join_tokens_that_were_issued_for_two_accounts(api, agent):
+    issue_tokens(api, "/oauth/token")
+    issued = (agent.post("/oauth/token", data={**CLIENT, "client_id": who}) for who in "ab")
+    one, other = (bearer(r.json()["access_token"], **{"Idempotency-Key": "k"}) for r in issued)
+    lose_reply(api, agent, "/notes", headers=one)
+    assert (verdict(agent.post("/notes", headers=other)), len(api.effects)) == ("held", 1)
+
+
+@pytest.mark.parametrize("key", [{}, {"Idempotency-Key": "k"}])
+def test_a_refused_token_gets_no_reply_of_the_approval_that_it_tried(api, agent, proxy, key):
+    first, forged, genuine = (bearer(jwt("ann"), **key) for _ in "abc")
+    held = call_id(agent.post("/ask", headers=first))
+    api.fail_next(before=401, times=2)
+    proxy.decide("approve", held)
+    assert agent.post("/ask", headers=forged).status_code == 401
+    assert agent.post("/ask", headers=genuine).json() == {"effect": 1}
+    verdicts = [verdict(agent.post("/ask", headers=who)) for who in (forged, first, genuine)]
+    assert (verdicts, len(api.effects)) == (["held", "unverified", "replayed"], 1)
+
+
+def test_a_jwt_that_can_read_nothing_is_shown_no_believed_value(api, agent):
+    api.records["/docs/1"] = {"title": "secret"}
+    agent.get("/docs/1", headers=bearer(jwt("ann")))
+    api.fail_next(method="GET", before=404)
+    refused = agent.patch("/docs/1", json={}, headers=bearer(jwt("ann")))
+    assert (verdict(refused), "secret" in message(refused)) == ("stale", False)
+
+
+@pytest.mark.parametrize(("is_issuer", "expected"), [(False, "held"), (True, "replayed")])
+def test_another_host_vouches_only_for_its_own_jwts(world, local_api, is_issuer, expected):
+    issuer = local_api.url if is_issuer else "idp"
+
+    async def issue(request):
+        return web.json_response({"access_token": jwt("ann", iss=issuer)})
+
+    local_api.handlers["/other/oauth/token"] = issue
+    texts = [
+        f"version: 1\napi: shop\nupstream: {local_api.url}\n{POLICY}",
+        f"version: 1\napi: other\nupstream: {local_api.url}/other\n",
+    ]
+    proxy = LocalProxy(world, local_api, POLICY)
+    proxy.policy = load([Source(f"{n}.yaml", text.encode()) for n, text in enumerate(texts)])
+    with proxy:
+        proxy.agent(key=jwt("ann", iss=issuer)).post("/orders", json={"n": 1})
+        token = proxy.agent().post("/other/oauth/token", data=CLIENT).json()["access_token"]
+        assert verdict(proxy.agent(key=token).post("/orders", json={"n": 1})) == expected

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from checkvalve.core import codec
 from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import LOCKING, OPEN, OWNED, State
-from checkvalve.engine.accounts.sign_in import accepted_key
+from checkvalve.engine.accounts.sign_in import accepted_key, vouched_key
 from checkvalve.engine.context import Context
 from checkvalve.engine.stages import Matched, Repeat
 from checkvalve.engine.state import keys
@@ -34,6 +34,7 @@ class _Listed(NamedTuple):
     identity: str
     claimed: str
     key: str  # a digest of its run and Idempotency-Key
+    is_issued: bool = False
 
 
 class Lookalike(NamedTuple):
@@ -59,7 +60,7 @@ async def find(
 ) -> Found:
     call, account, found = matched.call, matched.account, Found([], [])
     key = digest(account.run, call.agent, client_key)[:16] if client_key else ""
-    own, seen = _Listed(call.id, call.identity, account.claimed, key), {call.id}
+    own, seen = _Listed(call.id, call.identity, account.claimed, key, account.is_issued), {call.id}
     for is_of_account, name in enumerate(keys_of(matched)):
         entry, kept = stored[name], [own]
         listed = codec.decode(entry.value, list[_Listed]) if entry else []
@@ -78,7 +79,9 @@ async def find(
                 seen.add(it.call)
                 same = bool(own.claimed) and it.claimed == own.claimed
                 differs = bool(own.claimed and it.claimed) and not same
-                same_key = bool(key) and it.key == key and not differs
+                # Two sign-ins may be one person's or not, so their calls stay in doubt.
+                is_apart = differs or (own.is_issued and it.is_issued and not same)
+                same_key = bool(key) and it.key == key and not is_apart
                 found.others.append(Lookalike(record, same, same_key, differs))
         found.ops.extend([Expect(name, version_of(entry)), Put(name, codec.encode(kept), ctx.keep)])
     return found
@@ -99,7 +102,19 @@ async def await_flight(ctx: Context, found: Found, since: float) -> bool:
 
 
 async def is_accepted(ctx: Context, matched: Matched) -> bool:
-    return matched.account.is_issued or any(await ctx.store.read([accepted_key(matched)]))
+    account, names = matched.account, [accepted_key(matched)]
+    if account.claimed == matched.call.identity:  # the claim is an exchange's, and not the token's
+        return True
+    if account.token:
+        names += [vouched_key(account.token), vouched_key(account.token, matched.api.name)]
+    return any(await ctx.store.read(names))
+
+
+async def was_supplanted(ctx: Context, matched: Matched, record: Record) -> bool:
+    """The call was sent under a later credential, and the upstream has not accepted this one."""
+    later = record.claims[2:]
+    is_earlier = bool(later) and matched.call.fingerprint not in later
+    return is_earlier and not await is_accepted(ctx, matched)
 
 
 async def is_unanswered(ctx: Context, record: Record) -> bool:

@@ -1,10 +1,12 @@
 """Notes what the upstream says of credentials: which it issues for whom, and which it accepts."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
 from checkvalve.core.address import plain_segments
 from checkvalve.core.errors import StoreError
 from checkvalve.core.lifecycle import State
+from checkvalve.core.values import compact
 from checkvalve.engine.context import Context
 from checkvalve.engine.stages import Committed, Guard, Matched, Result
 from checkvalve.engine.state import keys
@@ -20,7 +22,13 @@ class _Noted(set[str]):
 
 
 def accepted_key(matched: Matched) -> str:
-    return keys.accepted(f"{matched.api.name}:{matched.call.identity}")
+    """With its claims, as an exchange may put a forged token into a good one's account."""
+    return keys.accepted(f"{matched.api.name}:{matched.call.identity}:{matched.account.claimed}")
+
+
+def vouched_key(token_name: str, api: str = "") -> str:
+    """This API has issued the token. With no API, the issuer that the token names has."""
+    return keys.accepted(f"issued:{api}:{token_name}")
 
 
 def is_exchange(sent: Matched) -> bool:
@@ -42,15 +50,31 @@ async def _account(ctx: Context, sent: Committed, access: str) -> tuple[str, str
     if isinstance(refresh := fields.get("refresh_token"), str):
         known = await ctx.accounts.of([refresh], sent.base.site)
         root = known.get(refresh) or name(sent.base.site, refresh)
-        # A field of the provider's own may switch to another tenant.
+        # The path, a header or a field of the provider's own may switch to another tenant.
         own = {field: value for field, value in asked.items() if field not in oauth.OF_THE_CLIENT}
-        return name(root, own) if own else root, root
+        return name(root, where, sent.account.chosen, own), root
     if fields.keys() & {"code", "device_code"}:  # a person has signed in, and nothing says who
-        return (account := name(sent.base.site, access)), account
+        root = name(sent.base.site, access)
+        return name(root, where, sent.account.chosen, {}), root
     client = [bare_token(value) for _, value in credential(request.headers, [])]
     client_claims = [oauth.lasting_claims(token) or token for token in client]
-    account = name(sent.base.site, where, asked, client_claims, sent.account.chosen)
-    return account, account
+    scope = sorted(str(fields.get("scope", "")).split())  # it may pick a tenant
+    root = name(sent.base.site, where, asked, client_claims, scope)
+    return name(root, where, sent.account.chosen, {}), root
+
+
+def _is_echo(sent: Committed, access: str) -> bool:
+    """A reply that only repeats the request's token has issued nothing."""
+    return access in compact(sent.payload.inputs(("query", "headers")))
+
+
+def _vouch(ctx: Context, sent: Committed, access: str) -> list[Op]:
+    """One guarded host must not vouch for a token that claims an account at another."""
+    issuer, here = oauth.lasting_claims(access).get("iss"), urlsplit(str(sent.base))
+    is_issuer = f"{issuer}/".startswith(f"{here.scheme}://{here.netloc}/")
+    return [
+        Put(vouched_key(ctx.vault.name(access), "" if is_issuer else sent.api.name), b"", ctx.keep)
+    ]
 
 
 async def _links(ctx: Context, sent: Committed, access: str, refresh: str) -> list[Op]:
@@ -58,7 +82,9 @@ async def _links(ctx: Context, sent: Committed, access: str, refresh: str) -> li
         account, root = await _account(ctx, sent, access)
     except StoreError:  # the token then stands for itself, like any other
         return []
-    links = [ctx.accounts.link(access, account, ctx.keep)]
+    links = []
+    if not _is_echo(sent, access):
+        links += [ctx.accounts.link(access, account, ctx.keep), *_vouch(ctx, sent, access)]
     if refresh and root:
         links.append(ctx.accounts.link(refresh, root, ctx.keep, sent.base.site))
     return links

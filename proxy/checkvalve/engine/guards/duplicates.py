@@ -100,8 +100,27 @@ async def find(ctx: Context, matched: Matched, claim: Claim) -> Record | None:
             *unchanged(own, [stored[name] for name in own]),
             *bind_key(ctx, matched, matched.call.id),
             *alike.ops,
+            *await _for_released_replicas(ctx, matched, stored),
         ]
     return earlier
+
+
+async def _for_released_replicas(
+    ctx: Context, matched: Matched, stored: Mapping[str, Entry | None]
+) -> list[Op]:
+    """Pointers under the fingerprint that a released version gives several accounts' calls.
+
+    It follows a pointer and looks at the record's state, so both can be left now. This version
+    passes them over, as the record does not claim that name. One that is claimed stays as it is.
+    """
+    name = matched.names.released
+    if not (name and matched.account.is_narrower):
+        return []
+    pointers = keys.open_call(name), keys.last_applied(name)
+    ids = {key: entry.value.decode() for key in pointers if (entry := stored[key])}
+    records = await ctx.ledger.get_many(list(ids.values())) if ids else []
+    taken = {key for key, it in zip(ids, records, strict=True) if it and name in it.claims}
+    return [Put(key, matched.call.id.encode(), ctx.keep) for key in pointers if key not in taken]
 
 
 async def _among(
@@ -158,6 +177,7 @@ async def _among_lookalikes(
             # The upstream is yet to see this credential, and refuses it if it is forged.
             is_same = same_claim or same_key or (record.status == 401 and not other_claim)
             if is_same and await _gives_way(ctx, own_hold, record):
+                claim.may_see_reply = await lookalikes.is_accepted(ctx, matched)
                 return record
         elif record.state in (State.HELD, State.APPROVED, State.DENIED):
             joins = same_claim and not own_hold and not lookalikes.is_in_doubt(record)

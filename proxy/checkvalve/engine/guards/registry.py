@@ -11,7 +11,6 @@ from checkvalve.engine.guards import (
     loops,
     memory,
     models,
-    nearby,
     preconditions,
     read_back,
     reground,
@@ -41,7 +40,7 @@ GUARDS = (
     summaries.GUARD,
     undo.GUARD,  # before beliefs, which use the resources that it has read again
     beliefs.GUARD,
-    nearby.GUARD,
+    beliefs.NEARBY_GUARD,
     sign_in.GUARD,  # after beliefs, which show that a read was accepted
     reground.GUARD,
     upstream_errors.GUARD,

@@ -68,6 +68,7 @@ async def identify(
         name(claimed) if claimed != parts else identity if is_issued and in_params else "",
         name(chosen) if chosen else "",
         in_params,
+        token=name(*tokens) if is_issued and len(tokens) == 1 else "",
     )
     run = await ctx.runs.name(caller, identity if is_issued else as_released)
     return identity, run, replace(account, run=await ctx.runs.name(caller, "")), outage

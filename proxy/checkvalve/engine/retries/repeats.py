@@ -166,8 +166,10 @@ class _Follower:
         tx = claim.begin()
         tx.move(State.CLAIMED)
         claim.doubts = self.claim.doubts
-        new = [name for name in self.claim.record.claims if name not in record.claims]
-        tx.record.claims = [*record.claims, *dict.fromkeys(new)]  # as under a new credential
+        # A credential that has tried this approval in vain must not lead to the reply.
+        first = record.claims[:2]
+        new = [name for name in self.claim.record.claims if name not in first]
+        tx.record.claims = [*first, *dict.fromkeys(new)]
         try:
             await claim.save(tx)
         except Conflict:
@@ -219,7 +221,7 @@ class _Follower:
             return _refused(Verdict.HELD, record, "The hold expired with no decision.")
         if record.state not in (State.APPLIED, State.FAILED) or not is_retry:
             return Ending(again=True)
-        if not self.claim.may_see_reply:
+        if not self.claim.may_see_reply or await lookalikes.was_supplanted(ctx, matched, record):
             if record.state is State.FAILED:
                 return Ending(again=True)
             reason = (

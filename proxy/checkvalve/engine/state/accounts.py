@@ -21,6 +21,7 @@ class Account:
     chosen: str = ""  # all that picks an account and is no credential, such as a tenant's header
     in_params: bool = False  # the credential is part of the payload
     run: str = ""  # the call's run; if it names none, one for all of its caller's credentials
+    token: str = ""  # its only token, if that was issued through Checkvalve
 
 
 class Accounts:

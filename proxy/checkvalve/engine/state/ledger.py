@@ -175,6 +175,8 @@ def _consequences(old: Record, new: Record, now: float) -> Iterator[Op]:
     if new.state in OPEN:
         added = (name for name in dict.fromkeys(new.claims) if name not in old.claims)
         yield from (Put(keys.open_call(name), pointer) for name in added)
+        dropped = (name for name in dict.fromkeys(old.claims) if name not in new.claims)
+        yield from (Delete(keys.open_call(name)) for name in dropped if new.claims)
         return
     for name in dict.fromkeys(old.claims):
         if new.state is State.DENIED:  # equal calls must still find it
