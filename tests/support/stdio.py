@@ -39,10 +39,13 @@ class Client:
         self._errors, self._ids = tempfile.TemporaryFile(), itertools.count(1)  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
         self.process = subprocess.Popen(command, env=clean_environment(home, **env), **pipes)
-        if greets:
-            about = {"capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
-            assert "result" in self.ask("initialize", protocolVersion="2025-11-25", **about)
+        assert not greets or self.greet()
+
+    def greet(self):
+        about = {"capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+        if answered := "result" in self.ask("initialize", protocolVersion="2025-11-25", **about):
             self.send(method="notifications/initialized")
+        return answered
 
     def __enter__(self):
         return self

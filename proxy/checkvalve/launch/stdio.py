@@ -28,7 +28,10 @@ from checkvalve.launch.environment import Steering
 
 _GRACE = 3.0  # for the server to exit, after its input has closed and again after SIGTERM
 _LAST_ANSWERS = 10.0
-_CREDENTIAL = re.compile(r"(?!CHECKVALVE_)(.*_)?(TOKEN|(API)?KEY|SECRET|PASSWORD|CREDENTIALS|PAT)")
+# The variables that say as whom a server acts, and on what.
+_OF_ACCOUNT = re.compile(
+    r"(?!CHECKVALVE_)(.*_)?(TOKEN|(API)?KEY|SECRET|PASSWORD|CREDENTIALS|PAT|UR[IL]|DSN|HOST|PROFILE)"
+)
 
 
 def words_of(command: Sequence[str]) -> list[str]:
@@ -47,7 +50,7 @@ def wrap(
     start: Start = subprocess.Popen,
 ) -> int:
     """Serves MCP on standard input and output until the command ends. Gives its exit status."""
-    keys = sorted(item for item in env.items() if _CREDENTIAL.fullmatch(item[0].upper()))
+    keys = sorted(item for item in env.items() if _OF_ACCOUNT.fullmatch(item[0].upper()))
     link = _Link(api, steering, digest(list(command), os.getcwd(), keys))
 
     def start_linked(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:

@@ -32,7 +32,7 @@ def server(shared_api, tmp_path_factory):
     policies = {
         "shop": (shared_api.url, "unmatched: {write: allow}"),
         "notes": ("stdio", POLICY),
-        "hasty": ("stdio", "timeout: 300ms\nunmatched: {write: allow}"),
+        "hasty": ("stdio", "timeout: 300ms\nbreaker: false\nunmatched: {write: allow}"),
         "pinned": ("stdio", f"tools: {{pin: true, hide: [po*]}}{POLICY}"),
     }
     options = "--max-body=64KiB", "--workers=2"
@@ -72,6 +72,13 @@ def test_two_servers_under_one_name_are_two_accounts(server, tmp_path):
         with Client(wrapped("notes", notes(folder)), server.home) as client:
             client.call("pay")
         assert lines_of(folder / "effects") == [["pay", {}]]
+
+
+def test_so_are_two_that_differ_in_an_address(connect, effects):
+    for address in ("postgres:///staging", "postgres:///live", "postgres:///live"):
+        with connect(DATABASE_URL=address) as client:
+            client.call("pay")
+    assert effects() == [["pay", {}]] * 2
 
 
 def test_an_approval_is_sent_while_the_wrapper_lives(server, connect, effects):
@@ -118,7 +125,8 @@ def test_a_server_that_dies_leaves_its_call_unknown(connect, effects):
 
 
 def test_so_does_one_that_hangs(connect, effects):
-    with connect("hasty") as client:
+    with connect("hasty", greets=False) as client:
+        until(client.greet, 20)  # starting may take longer than the time-out
         hung = client.call("hang")
         assert refusal(hung)[0] == "unknown" and "0.3s" in text_of(hung)
         assert client.verdict("hang") == "unknown"
