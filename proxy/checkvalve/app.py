@@ -182,6 +182,7 @@ class _Server:
             "ports": self._ports,
             "redis": redis_nodes(settings.redis),
             "upstream_proxy": settings.upstream_proxy,
+            "stamps": settings.dividing.needs_stamps,
             "max_calls": settings.max_calls,
             "log_format": settings.log_format,
         }
@@ -222,6 +223,9 @@ class _Server:
                 str(self._home.path),
                 *(a.certificate[1] for a in apis if a.certificate),
             ],
+            "stamped": [(url.host, url.port) for url, _ in policy.guarded]
+            if self._settings.dividing.needs_stamps
+            else None,
             "private_variables": policy.secret_variables,
             "options": self._settings.comparable(reloader.sources, self._ports),
         }

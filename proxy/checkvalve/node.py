@@ -75,6 +75,7 @@ class Node:
         bounds = self._settings.bounds
         self.engine = Engine(self._policy, self.store, self.vault, self._links, bounds)
         self._links.engine = self.engine
+        self.engine.context.dividing = self._settings.dividing
         stack.push_async_callback(self.engine.context.background.stop, 0)
         self.engine.context.background.work_aside(stack)
         self._observe(stack)

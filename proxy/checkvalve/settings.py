@@ -8,6 +8,7 @@ from typing import Any
 
 from checkvalve.core.http import Bounds
 from checkvalve.core.ids import digest
+from checkvalve.core.run_sources import Dividing
 from checkvalve.policy.sources import Source
 
 DEFAULT_PORTS = {"proxy": 8080, "gateway": 8081, "admin": 8082}
@@ -51,6 +52,13 @@ class Settings:
     # Started by `run`: takes any port if the default is taken, and stops when it is not needed.
     on_demand: bool = False
     upstream_proxy: str | None = field(default=None, repr=False)  # a URL, or "env"
+    run_from: Sequence[str] = ()
+    conversations: bool = False
+    brief: bool = False
+
+    @property
+    def dividing(self) -> Dividing:
+        return Dividing(tuple(self.run_from), self.conversations or self.brief, self.brief)
 
     @property
     def bounds(self) -> Bounds:
@@ -70,6 +78,9 @@ class Settings:
             "unknown-hosts": self.unknown_hosts,
             "transparent": self.transparent,
             "shadow": self.shadow,
+            "run-from": list(self.run_from),
+            "conversations": self.dividing.conversations,
+            "brief": self.brief,
             "workers": self.workers,
             "max-body": self.max_body,
             "max-depth": self.max_depth,

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import click
 
 from checkvalve.core.errors import UsageError
+from checkvalve.core.run_sources import run_source
 from checkvalve.core.values import parse_duration
 from checkvalve.settings import DEFAULT_PORTS, END_NOTICES, OPEN_NOTICES, Settings
 
@@ -96,6 +97,13 @@ _SERVER_OPTIONS: list[Callable[[Any], Any]] = [
     option("--require-auth", is_flag=True, help="Every call needs its agent's token."),
     option("--no-auth", is_flag=True, help="Allow a --host beyond loopback without that."),
     option("--transparent", is_flag=True, help="Also take connections that nftables redirects."),
+    option(
+        "--run-from",
+        multiple=True,
+        type=run_source,
+        metavar="SOURCE",
+        help="A child run per value of header:NAME, baggage:KEY, trace or request. Repeatable.",
+    ),
     option("--shadow", is_flag=True, help="Record each verdict, but send every call as it is."),
     option(
         "--workers", type=click.IntRange(1, 64), metavar="N", help="Processes per door. Default: 1."

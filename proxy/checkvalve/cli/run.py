@@ -125,6 +125,7 @@ def guarded(options: dict[str, Any], *, is_wrapper: bool = False) -> Iterator[La
         own = Steering(
             doors[0], doors[1], agent, run_id, token, str(bundle), about.get("stdio", {})
         )
+        own.stamped = about.get("stamped")
         start, steering = starter(about, own)
         yield Launch(steering, steering.environment(os.environ, private), start)
     try:
@@ -225,6 +226,8 @@ def _summarise(summary: dict[str, Any], about: dict[str, Any], run_id: str, chao
     names = ["sent", "replayed", "refused", *(["shadowed"] if summary.get("shadowed") else [])]
     counts = ", ".join(f"{summary[name]} {name}" for name in names)
     say(f"checkvalve: {run_id}: {counts}, {len(summary['waiting'])} waiting", err=True)
+    if advice := summary.get("advice"):
+        say(f"checkvalve: {advice}", err=True)
     if not any(summary.values()):
         apis = about["apis"].items()
         named = ", ".join(api if url == "stdio" else url for api, urls in apis for url in urls)

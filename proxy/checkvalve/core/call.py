@@ -22,6 +22,8 @@ class Caller:
     agent: str = DEFAULT_AGENT
     run: str | None = None
     address: str = ""
+    request: str = ""  # the shim's name for the request that the agent's server is working on
+    is_derived: bool = False  # the run is a child that a header has made
 
     def check(self) -> None:
         for kind, name in (("agent", self.agent), ("run", self.run)):
@@ -58,6 +60,7 @@ class Call:
     path: str  # in plain spelling, below the API's base URL
     base: str  # the base URL that it goes to
     run: str = ""
+    memory_from: str = ""  # of a derived run: the topmost run whose memory it sees
     identity: str = ""  # a keyed digest, never the credential
     action: str | None = None
     effect: Effect = "write"
@@ -91,5 +94,5 @@ class Call:
                 "time": int(self.time),
                 "sent_at": None if self.sent_at is None else int(self.sent_at),
             },
-            "run": {"id": self.run, **self.run_facts},
+            "run": {"id": self.run, "root": self.run.partition(".")[0], **self.run_facts},
         }

@@ -1,5 +1,6 @@
 """The engine as a server sees it."""
 
+import functools
 from collections.abc import Awaitable, Callable
 
 from checkvalve.core.call import Caller
@@ -8,6 +9,7 @@ from checkvalve.engine import pipeline
 from checkvalve.engine.context import Context
 from checkvalve.engine.observing import Handled, Observed, Observer
 from checkvalve.engine.ports import Client, Upstream
+from checkvalve.engine.request import child_runs
 from checkvalve.engine.rollback import runner
 from checkvalve.policy.model import Policy
 from checkvalve.store.base import Store
@@ -20,7 +22,7 @@ class Engine:
     ) -> None:
         self.context = Context(policy, store, vault, upstream, bounds)
         self.rollback = runner.Rollback(self.context)
-        self.observers: list[Observer] = []
+        self.observers: list[Observer] = [functools.partial(child_runs.watch_models, self.context)]
         # `Recovery` does each every so many seconds.
         self.chores: list[tuple[float, Callable[[], Awaitable[None]]]] = [
             (runner.SWEEP_EVERY, self.rollback.sweep)

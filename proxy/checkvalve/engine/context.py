@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from checkvalve.core.http import Bounds
+from checkvalve.core.run_sources import Dividing
 from checkvalve.engine.background import Background
 from checkvalve.engine.ports import Upstream
 from checkvalve.engine.state.accounts import Accounts
@@ -27,6 +28,7 @@ class Context:
     ) -> None:
         self.latest_policy = policy  # a reload sets this
         self.store, self.vault, self.upstream, self.bounds = store, vault, upstream, bounds
+        self.dividing = Dividing()  # a server sets this
         self.background = Background()
         self.ledger = Ledger(store)
         self.replies = Replies(store, vault, self.background, bounds.size)

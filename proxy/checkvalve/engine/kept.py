@@ -31,6 +31,7 @@ class Kept(Struct):
     steps: list[tuple[MachineId, int, int]]
     shares: list[tuple[str, str, str, float | None, int]]
     callers_run: str = ""  # see `Account.run`
+    memory_from: str = ""
 
     @property
     def when_held(self) -> dict[Ref, Watched]:
@@ -62,6 +63,7 @@ def keep(
         steps=list(map(astuple, plan.decision.steps)),
         shares=list(map(astuple, plan.decision.shares)),
         callers_run=plan.account.run,
+        memory_from=plan.call.memory_from,
     )
     tx.keep_while_open(ctx.vault.put(keys.request(plan.call.id), kept, body=body or b""))
 

@@ -40,7 +40,7 @@ class LiveFacts:
             and any(a.remember for a in matched.actions)
         ):
             # Otherwise two first calls at once could each bind the run to another value.
-            names.append(f"memory:{lineage(matched.call.run)[0]}")
+            names.append(f"memory:{matched.call.memory_from or lineage(matched.call.run)[0]}")
         names += map(resource_name, state.named_outright(matched) if matched.is_write else ())
         if names:
             await locks.take(self._ctx, self._claim, names)
@@ -61,7 +61,9 @@ class LiveFacts:
         if may_have_waited and matched.needs_order and (api.reground or api.reads_run):
             stored = await read_stored(ctx, matched)
             if api.reads_run:
-                known = await run_facts(ctx.store, ctx.vault, run, matched.policy.remembered)
+                known = await run_facts(
+                    ctx.store, ctx.vault, run, matched.policy.remembered, matched.call.memory_from
+                )
                 for call in matched.calls:
                     call.run_facts = known
         self.facts.unapproved_model = models.unapproved(matched, stored)

@@ -76,6 +76,8 @@ class Steering:
     stdio: dict[str, list[str]]  # the APIs with `upstream: stdio`, each with its `command`
     # With -E, as the variables of a server's Python are not meant for Checkvalve's.
     launcher: Sequence[str] = (sys.executable, "-E", "-P", "-m", "checkvalve", "mcp", "child", "--")
+    # The guarded hosts with their ports, if calls to them are to name the request that caused them.
+    stamped: Sequence[tuple[str, int | None]] | None = None
 
     @staticmethod
     def inherited() -> "Steering | None":

@@ -22,7 +22,7 @@ CHECKING = (*SETTLING, "after")
 UNDOING = (*CHECKING, "item")
 _FIXED_FIELDS: dict[str, Collection[str]] = {
     "call": ("id", "agent", "method", "path", "action", "operation", "time", "sent_at"),
-    "run": ("id", "calls", "writes", "model", "labels", "memory"),
+    "run": ("id", "root", "calls", "writes", "model", "labels", "memory"),
     "response": ("status", "headers", "body", "error"),
 }
 _DEFINING_KEYS = {"path": "match", "after": "state"}

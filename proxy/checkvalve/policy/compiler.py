@@ -69,6 +69,7 @@ class Compiler(RequestCompiler):
             masker=Masker(data.get("redact", ())),
             certificate=self._certificate(),
             commands=tuple(data.get("command", ())),
+            transcript=data.get("transcript", ""),
             pins_tools=tools.get("pin", False),
             hidden_tools=tuple(tools.get("hide", ())),
             # One stdio server that has ended says nothing about the next.

@@ -247,6 +247,7 @@ class Api:
     commands: tuple[str, ...] = ()  # globs for how its stdio server is started
     pins_tools: bool = False
     hidden_tools: tuple[str, ...] = ()
+    transcript: str = ""  # the format of its conversations, if it is a model's API
 
     @cached_property
     def is_stdio(self) -> bool:
@@ -286,7 +287,7 @@ class Api:
     def reads_run(self) -> bool:
         actions = [self.default_action, *self.actions.values()]
         wanted = (e.reads.get("run", {}) for action in actions for e in action.expressions)
-        return any(fields is None or fields.keys() - {"id"} for fields in wanted)
+        return any(fields is None or fields.keys() - {"id", "root"} for fields in wanted)
 
     @cached_property
     def identity_reads(self) -> frozenset[str]:

@@ -17,7 +17,7 @@ from checkvalve.engine.context import Context
 from checkvalve.engine.guards import beliefs, freezes, loops
 from checkvalve.engine.guards.freezes import EVERYTHING, Freeze
 from checkvalve.engine.state import items, keys
-from checkvalve.engine.state.runs import events_of, labels_in, lineage, run_facts
+from checkvalve.engine.state.runs import events_of, family, labels_in, lineage, run_facts
 from checkvalve.eventlog import events
 from checkvalve.eventlog.events import CallEvent, OperatorEvent
 from checkvalve.policy.redactor import Redactor
@@ -163,18 +163,26 @@ def _describe(run: str) -> str:
 
 
 async def summary(ctx: Context, run: str, since: float) -> RunSummary:
-    """What became of a run's calls since a moment."""
+    """What became of the calls of a run and its children since a moment."""
     counts, shadowed = Counter[str](), set[str]()
-    async with contextlib.aclosing(events_of(ctx.store, run)) as log:
-        async for event in log:
-            if event.at < since:
-                break
-            counts[_counts_as(event)] += 1
-            shadowed.update([event.call] if _is_shadowed(event) else ())
-    waiting = [record.id async for record in ctx.ledger.queued() if record.run == run]
+    for member in await family(ctx.store, run):
+        async with contextlib.aclosing(events_of(ctx.store, member)) as log:
+            async for event in log:
+                if event.at < since:
+                    break
+                counts[_counts_as(event)] += 1
+                shadowed.update([event.call] if _is_shadowed(event) else ())
+    (advice,) = await ctx.store.read([keys.advice(run)])
+    waiting = [record.id async for record in ctx.ledger.queued() if run in lineage(record.run)]
     sent = counts["sent"] - counts["unsent"]
     return RunSummary(
-        counts["read"], sent, counts["replayed"], counts["refused"], len(shadowed), waiting
+        counts["read"],
+        sent,
+        counts["replayed"],
+        counts["refused"],
+        len(shadowed),
+        waiting,
+        advice.value.decode() if advice else "",
     )
 
 

@@ -167,6 +167,7 @@ class RunSummary(Shape):
     refused: int
     shadowed: int
     waiting: list[str]
+    advice: str = ""
 
 
 class RunView(Shape):

@@ -13,6 +13,7 @@ from checkvalve.engine import kept
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.guards import duplicates, freezes, tools
+from checkvalve.engine.request import child_runs
 from checkvalve.engine.request.body import Spooled, take_in
 from checkvalve.engine.request.identity import fingerprints, identify
 from checkvalve.engine.request.matching import Matcher, SentRequest, only_action
@@ -42,8 +43,12 @@ async def parse(
     caller: Caller,
     *,
     websocket: bool = False,
+    earlier: kept.Kept | None = None,
 ) -> Matched:
-    """Raises nothing: a request that cannot be read or matched has a `problem`."""
+    """Raises nothing: a request that cannot be read or matched has a `problem`.
+
+    A call that was kept `earlier` stays in the run that it was given then.
+    """
     api, policy = route.api, ctx.policy
     who = call_id, ctx.store.now(), caller.agent, api.name
     call = Call(*who, request, request.method, "", str(route.base), caller.run or "")
@@ -51,11 +56,11 @@ async def parse(
     payload, message, may_pass, outage = None, PLAIN, False, None
     try:
         _check_reach(request, route)
-        may_pass = not websocket
+        may_pass, stamp = not websocket, None
         if is_grpc(request.headers):  # its body may never end
             payload, message = Payload(request, ctx.bounds), GrpcMessage()
         else:
-            payload = await _take_in(ctx, request, route)
+            payload, stamp = await _take_in(ctx, request, route)
             below = route.base.below(plain_segments(request.path))
             message = await compute(
                 payload.is_large, detect, api, below, request, payload, ctx.bounds
@@ -64,13 +69,25 @@ async def parse(
         call.identity, call.run, account, outage = await identify(
             ctx, api, request.headers, payload, caller
         )
+        call.memory_from = earlier.memory_from if earlier else call.run if caller.is_derived else ""
+        if stamp is not None:
+            caller = replace(caller, request=stamp)
+        if ctx.dividing.sources and not earlier:
+            origin = child_runs.origin_of(ctx, api, request, message, caller)
+            if origin.child:
+                call.run = call.memory_from = child_runs.below(call.run, origin.child)
+                account = replace(account, run=child_runs.below(account.run, origin.child))
         if api.reads_run:  # an action's `when` may need them
-            call.run_facts = await run_facts(ctx.store, ctx.vault, call.run, policy.remembered)
+            call.run_facts = await run_facts(
+                ctx.store, ctx.vault, call.run, policy.remembered, call.memory_from
+            )
         matcher = Matcher(policy, route, SentRequest(payload), payload)
         matched = await compute(
             payload.is_large,
             lambda: _named(matcher.match(call, message, websocket=websocket), account),
         )
+        if not (call.memory_from or earlier):
+            child_runs.watch_customers(ctx, matched.call)
         if api.pins_tools:
             await tools.look(ctx, matched)
     except Exception as error:
@@ -120,8 +137,11 @@ def _check_reach(request: Request, route: Route) -> None:
         raise Refusal(Verdict.BLOCKED, f"This API's key is only for calls below {route.base}.")
 
 
-async def _take_in(ctx: Context, request: Request, route: Route) -> Payload:
-    """A read's body streams past if nothing looks at it. Any other is taken in whole."""
+async def _take_in(ctx: Context, request: Request, route: Route) -> tuple[Payload, str | None]:
+    """A read's body streams past if nothing looks at it. Any other is taken in whole.
+
+    Also gives the shim's stamp, if that came in the body.
+    """
     bounds = ctx.bounds
     if not isinstance(request.body, bytes | Spooled):
         action, kind = only_action(request, route), media_type(request.headers)
@@ -129,7 +149,7 @@ async def _take_in(ctx: Context, request: Request, route: Route) -> Payload:
         if action and action.effect == "read" and not is_inspected and not action.can_hold:
             unread = Payload(request, bounds)
             if kind not in (FORM, MULTIPART) and not unread.method_overrides():
-                return unread
+                return unread, None
         has_fields = kind in (FORM, MULTIPART) or is_json(kind)
         must_fit = bool(action and is_inspected and has_fields and not action.shadow)
         if must_fit and int(request.headers.get("Content-Length", 0)) > bounds.size:
@@ -139,7 +159,10 @@ async def _take_in(ctx: Context, request: Request, route: Route) -> Payload:
             raise too_large(bounds.size)
         request.body = body
     digested = request.body.digested if isinstance(request.body, Spooled) else None
-    return await ctx.background.compute(is_large(request), Payload, request, bounds, digested)
+    stamp = child_runs.take_stamp(request)
+    return await ctx.background.compute(
+        is_large(request), Payload, request, bounds, digested
+    ), stamp
 
 
 def _is_in_shadow(request: Request, route: Route) -> bool:
@@ -189,7 +212,9 @@ async def revive(ctx: Context, record: Record) -> tuple[Matched, kept.Kept]:
     route = find_route(ctx.policy, found[0])
     if str(route.base) != found[1].base:
         raise Refusal(Verdict.BLOCKED, "The API's upstream has changed since this call.")
-    matched = await parse(ctx, record.id, found[0], route, Caller(record.agent, record.run))
+    matched = await parse(
+        ctx, record.id, found[0], route, Caller(record.agent, record.run), earlier=found[1]
+    )
     if isinstance(matched.problem, StoreError):
         raise matched.problem
     if matched.problem:

@@ -98,6 +98,11 @@ def assigned_run(name: str) -> str:
     return f"seat:{name}"
 
 
+def advice(run: str) -> str:
+    """That the run seems to hold many customers' work."""
+    return f"advice:{run}"
+
+
 def descendants(run: str) -> str:
     """An index of the runs below this one, at any depth."""
     return f"below:{run}"
@@ -162,6 +167,11 @@ def model(run: str) -> str:
 
 def unapproved_model(run: str) -> str:
     return f"unapproved:{run}"
+
+
+def unapproved_below(run: str) -> str:
+    """A conversation of this run had such a model, and a call that is not linked may be its."""
+    return f"unapproved-below:{run}"
 
 
 def issued_token(name: str) -> str:

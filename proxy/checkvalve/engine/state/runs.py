@@ -52,11 +52,18 @@ async def events_of(store: Store, run: str, most: int = 2**62) -> AsyncGenerator
         beyond = page[-1].position
 
 
-async def run_facts(store: Store, vault: Vault, run: str, remembered: Sequence[str]) -> Scope:
+async def run_facts(
+    store: Store, vault: Vault, run: str, remembered: Sequence[str], memory_from: str = ""
+) -> Scope:
     runs = lineage(run)
     counts = [keys.run_count(run, name) for name in ("calls", "writes")]
     models, labels = list(map(keys.model, runs)), list(map(keys.labels, runs))
-    memory = [keys.memory(name, field) for name in runs for field in remembered]
+    memory = [
+        keys.memory(name, field)
+        for name in runs
+        if len(name) >= len(memory_from)
+        for field in remembered
+    ]
     names = [*counts, *models, *labels, *memory]
     found = {name: e for name, e in zip(names, await store.read(names), strict=True) if e}
     calls, writes = (int(found[name].value) if name in found else 0 for name in counts)

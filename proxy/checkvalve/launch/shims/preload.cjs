@@ -14,6 +14,7 @@ const net = require("node:net");
 const tls = require("node:tls");
 const { domainToASCII } = require("node:url");
 const { Tunnel } = require("./tunnel.cjs");
+require("./requests.cjs");
 require("./children.cjs");
 
 const proxy = parseProxy(process.env.HTTPS_PROXY);

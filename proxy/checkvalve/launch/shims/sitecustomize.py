@@ -88,6 +88,14 @@ _MENDS = {
 }
 
 
+def _follow_requests() -> None:
+    def in_turn(mends: list[Any]) -> Any:
+        return lambda module: [mend(module) for mend in mends if mend]
+
+    for name, mends in importlib.import_module("_checkvalve_requests").MENDS.items():
+        _MENDS[name] = in_turn([_MENDS.get(name), *mends])
+
+
 class _Finder:
     """Finds these modules as usual, and has each mended once it has loaded."""
 
@@ -126,6 +134,8 @@ def _run_the_users_own() -> None:
 
 
 if _PROXY and _BUNDLE:
+    if '"stamped": [[' in (_STEERING or ""):  # without loading json for every Python
+        _follow_requests()
     sys.meta_path.insert(0, _Finder())
     for _name in _MENDS.keys() & sys.modules.keys():  # a .pth file has imported it already
         _MENDS[_name](sys.modules[_name])

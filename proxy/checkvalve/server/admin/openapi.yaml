@@ -1024,6 +1024,7 @@ components:
         sent: {type: integer, description: Without the calls of a rollback}
         replayed: {type: integer}
         refused: {type: integer}
+        advice: {type: string, description: That the run seems to hold many customers' work}
         shadowed: {type: integer, description: Calls that only shadow mode let through}
         waiting: {$ref: "#/components/schemas/Names"}
     Frozen:

@@ -10,6 +10,7 @@ from checkvalve.core.call import DEFAULT_AGENT, Caller
 from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.http import Headers, Reply, Request
 from checkvalve.core.ids import new_id
+from checkvalve.core.run_sources import REQUEST_HEADER
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.admin.runs import beliefs_of
 from checkvalve.engine.admin.tokens import Tokens
@@ -152,8 +153,11 @@ class Gateway:
             agent = grant.name
         if note.refusal:
             raise Refusal(Verdict(note.refusal[0]), note.refusal[1])
-        run = run or incoming.headers.get(RUN_HEADER, "")
-        return Caller(agent or DEFAULT_AGENT, run or None, note.address)
+        named, stamp = (incoming.headers.get(name, "") for name in (RUN_HEADER, REQUEST_HEADER))
+        is_derived = bool(run and named and named != run)
+        if is_derived and not named.startswith(f"{run}."):
+            named = f"{run}.{named}"
+        return Caller(agent or DEFAULT_AGENT, named or run or None, note.address, stamp, is_derived)
 
     def _dialect(self, request: Request, note: Note) -> str:
         if not note.refusal:

@@ -42,6 +42,8 @@ class Reroute:
         self._proxies = Proxies(config["upstream_proxy"])
         self._usual_layers = next_layer.NextLayer()
         self._clients = clients
+        # A shim still names its request to these hosts, so they are decrypted to take that off.
+        self._once_guarded: list[Destinations] = []
 
     def running(self) -> None:
         if self._require_auth:
@@ -51,6 +53,7 @@ class Reroute:
         """Takes a new policy's hosts, and closes what would carry calls to them unseen."""
         if (config := {**self._config, **hosts}) == self._config:
             return
+        self._once_guarded += [self._destinations] if config.get("stamps") else []
         self._config, self._destinations = config, Destinations(config)
         await asyncio.gather(*map(self._close_if_guarded, list(self._clients.by_id.values())))
 
@@ -116,7 +119,7 @@ class Reroute:
         if name and self._destinations.is_guarded(name, port):
             server.address = (name, port)
             return False
-        if self._destinations.is_guarded(host, port):
+        if any(it.is_guarded(host, port) for it in (self._destinations, *self._once_guarded)):
             return False
         try:
             via = self._proxies.to(_scheme_of(data), host, port)
