@@ -35,6 +35,7 @@ class Request:
     headers: Headers
     body: bytes | AsyncIterable[bytes] = b""
     certificate: tuple[str, str] | None = None  # the files of a client certificate and its key
+    is_harmless: bool = False  # it changes nothing, and so may be sent twice
 
     @property
     def path(self) -> str:

@@ -24,7 +24,7 @@ class Response(Protocol):
 
 class Upstream(Protocol):
     async def open(self, request: Request, connect_timeout: float) -> Response:
-        """Sends the request exactly once and waits for the reply's head, however long."""
+        """Sends the request once, unless it is harmless, and waits for the reply's head."""
 
 
 class Client(Protocol):

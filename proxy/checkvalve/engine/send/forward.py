@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER
@@ -53,7 +53,8 @@ async def forward(ctx: Context, sent: Committed, client: Client) -> Forwarded:
     try:
         with cancelling.watching(ctx, sent, client) as give_up:
             breaker = not sent.call.shadow
-            response = await exchanges.start(ctx, sent.api, sent.request, give_up, breaker=breaker)
+            request = replace(sent.request, is_harmless=True) if _is_free(sent) else sent.request
+            response = await exchanges.start(ctx, sent.api, request, give_up, breaker=breaker)
             if 400 <= response.head.status < 500:
                 await _refund_read(ctx, sent)
             return await _receive(ctx, sent, response, client, give_up)
@@ -74,6 +75,12 @@ async def forward(ctx: Context, sent: Committed, client: Client) -> Forwarded:
     except Exception:
         log.exception("call %s failed after it was sent", sent.call.id)
         return Forwarded(_no_reply(sent, "an error in Checkvalve"))
+
+
+def _is_free(sent: Committed) -> bool:
+    """A read that no limit or workflow counts, and whose body can be sent again."""
+    is_counted = sent.is_tracked or sent.record.charges or sent.action.observes_reply
+    return not (sent.is_write or is_counted) and isinstance(sent.request.body, bytes)
 
 
 def _no_reply(sent: Committed, cause: str) -> Result:

@@ -1,9 +1,15 @@
-"""Sends a request as it is, once. Every helpful habit of the HTTP client is turned off."""
+"""Sends a request as it is, once. Every helpful habit of the HTTP client is turned off.
 
+Only a harmless request is sent again, and only if a connection that had been idle died under it.
+"""
+
+import asyncio
 import functools
 import os
 import re
 import ssl
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
@@ -16,11 +22,10 @@ from checkvalve.core.proxies import Proxies
 from checkvalve.engine.ports import Broken, NotSent
 from checkvalve.server.capacity.reply_memory import SMALL_REPLY, reply_space
 from checkvalve.server.gateway.aiohttp_private import send_headers_unchanged
+from checkvalve.server.gateway.pool import Host, Lent, Pool
 
 LONGEST_HEADER = 64 * 1024
-# A write on a pooled connection that the upstream is just closing would be unknown. No common
-# server closes an idle connection this early.
-_KEEP_ALIVE = 1.0
+_TIMEOUT = aiohttp.ClientTimeout(connect=10)
 _HUNG_UP = ("the connection was closed", "connection reset by peer", "broken pipe")
 _HAVE_BODIES = ("POST", "PUT", "PATCH")
 _NO_DEFAULTS = ("Accept", "Accept-Encoding", "User-Agent", "Content-Type")
@@ -118,11 +123,47 @@ async def _once(request: aiohttp.ClientRequest, handler: Any) -> Any:
     return response
 
 
+@dataclass(slots=True)
+class _Attempt:
+    """What `open` and the connector tell each other, past aiohttp."""
+
+    is_harmless: bool
+    was_pooled: bool = False  # if so already, this is the second try, on a new connection
+
+
+_attempt: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
+
+
 class _Connector(aiohttp.TCPConnector):
+    """Takes connections from a `Pool`. aiohttp's own stays empty: it has one limit for all."""
+
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        super().__init__(ssl=tls, limit=0)
+        self.pool = Pool()
+
     async def connect(self, req: aiohttp.ClientRequest, *args: Any, **options: Any) -> Any:
-        """Whatever goes wrong with a proxy before there is a tunnel, nothing has been sent."""
         if req.proxy and not req.is_ssl():  # aiohttp sends these only with a CONNECT
             req.headers.update(req.proxy_headers or {})
+        host = self.pool.hosts.get(req.connection_key) or self._add_host(req)
+        attempt = _attempt.get() or _Attempt(is_harmless=False)
+        if not attempt.was_pooled and (connection := host.take(attempt.is_harmless)):
+            attempt.was_pooled = True
+            return Lent(connection, host)
+        return Lent(await host.connect(self._new(req, *args, **options)), host)
+
+    def _add_host(self, req: aiohttp.ClientRequest) -> Host:
+        """Plain HTTP is mostly near, and its servers may take only one connection at a time."""
+        origin, tls = req.url.origin(), req.ssl
+
+        async def open_spare() -> Any:
+            bare = aiohttp.ClientRequest("GET", origin, ssl=tls, loop=asyncio.get_running_loop())
+            return await self._new(bare, [], _TIMEOUT)
+
+        # A company's proxy would log and count tunnels that nobody has asked for.
+        return self.pool.add(req.connection_key, req.is_ssl(), None if req.proxy else open_spare)
+
+    async def _new(self, req: aiohttp.ClientRequest, *args: Any, **options: Any) -> Any:
+        """Whatever goes wrong with a proxy before there is a tunnel, nothing has been sent."""
         try:
             return await super().connect(req, *args, **options)
         except (aiohttp.ClientError, OSError) as error:
@@ -166,12 +207,13 @@ class HttpUpstream:
     ) -> None:
         """`extra_ca` is the one in `tls`, for the APIs that have a client certificate."""
         self._proxies, self._extra_ca = proxies or Proxies(), extra_ca
+        self._connector = _Connector(tls)
         self.session = aiohttp.ClientSession(
-            connector=_Connector(ssl=tls, limit=0, keepalive_timeout=_KEEP_ALIVE),
+            connector=self._connector,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=_NO_DEFAULTS,
-            timeout=aiohttp.ClientTimeout(connect=10),
+            timeout=_TIMEOUT,
             middlewares=(_once,),
             read_bufsize=SMALL_REPLY,
             max_line_size=LONGEST_HEADER,
@@ -198,13 +240,21 @@ class HttpUpstream:
         return options
 
     async def open(self, request: Request, connect_timeout: float) -> _Response:
+        token = _attempt.set(attempt := _Attempt(request.is_harmless))
         try:
+            try:
+                return await self._open(request, connect_timeout)
+            except Broken as error:
+                if not (attempt.is_harmless and attempt.was_pooled and str(error) in _HUNG_UP):
+                    raise
             return await self._open(request, connect_timeout)
         except (NotSent, Broken) as error:
             # Some servers reject a certificate by hanging up, with no word of why.
             if request.certificate and str(error) in _HUNG_UP:
                 raise type(error)(f"{error}, perhaps to reject the client certificate") from None
             raise
+        finally:
+            _attempt.reset(token)
 
     async def _open(self, request: Request, connect_timeout: float) -> _Response:
         # aiohttp would add `Content-Length: 0`. Where a body is usual, some servers insist on that.
@@ -223,4 +273,5 @@ class HttpUpstream:
         return _Response(response)
 
     async def close(self) -> None:
+        self._connector.pool.close()
         await self.session.close()
