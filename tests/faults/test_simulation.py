@@ -67,6 +67,16 @@ def test_limits_are_pressed_and_every_step_is_taken(extra_outcomes):
     assert {*limits.SITUATIONS, *workflow.SITUATIONS} - met == set()
 
 
+@pytest.mark.parametrize(("store", "count"), [("sqlite", 40), ("redis", 5)])
+def test_they_hold_when_the_read_after_a_write_trails(backends, monkeypatch, store, count):
+    trailed, finish = [], beliefs.finish_trailing
+    monkeypatch.setattr(beliefs, "FAR", 0.001)
+    monkeypatch.setattr(beliefs, "finish_trailing", lambda *a: trailed.append(a) or finish(*a))
+    played = [run_schedule(seed, backends[store]) for seed in range(count)]
+    assert [(o.seed, o.broken, o.why) for o in played if o.broken] == []
+    assert trailed
+
+
 def test_every_transition_is_reached(outcomes):
     reached = {place for outcome in outcomes["sqlite"] for place in outcome.reached}
     assert set(TRANSITIONS) - reached == set(BY_ROLLBACK)

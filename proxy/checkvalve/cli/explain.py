@@ -218,6 +218,7 @@ def _given(options: dict[str, Any], policy: "Policy") -> "Given":
 def _print(explanation: "Explanation") -> None:
     from rich.table import Column, Table
 
+    from checkvalve.authoring.explain.quota import in_words
     from checkvalve.authoring.explain.steps import ABSENT
 
     table = Table(
@@ -234,6 +235,8 @@ def _print(explanation: "Explanation") -> None:
             table.add_row(
                 "", text(f"  {name} = {value if value == ABSENT else shown(value, 400)}", "cyan")
             )
+    if explanation.requests:
+        table.add_row(text("requests", "bold"), text(in_words(explanation.requests)))
     verdict = text(explanation.verdict or "not known", "bold")
     table.add_row(
         text("verdict", "bold"), verdict + text(explanation.reason and f": {explanation.reason}")

@@ -11,6 +11,7 @@ from checkvalve.engine.guards import (
     limits,
     locks,
     models,
+    read_back,
     reground,
     state,
     workflows,
@@ -46,9 +47,14 @@ class LiveFacts:
             await locks.take(self._ctx, self._claim, names)
 
     async def resources(self, entry: str, refs: Sequence[Ref | None], is_list: bool) -> list[Any]:
+        """Also reads all else that can be named by now, side by side."""
         if new := [ref for ref in refs if ref and ref not in self.facts.fetched]:
+            others, is_last = state.named_by_now(self._matched, self.facts)
+            new += (ref for ref in others if ref not in self.facts.fetched)
             if self._matched.is_write:
                 await locks.take(self._ctx, self._claim, map(resource_name, new))
+                if is_last and not self._claim.is_resend:
+                    read_back.ask_ahead(self._ctx, self._matched)
             await state.fetch(self._ctx, Access.of(self._matched), new, self.facts)
         return [ref and self.facts.fetched[ref] for ref in refs]
 

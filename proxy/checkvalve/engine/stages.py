@@ -1,5 +1,6 @@
 """A call at each stage of its way, and the steps in which a guard can take part."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -75,6 +76,8 @@ class Matched:
     is_again: bool = False  # after an approval, or for a resend
     sent_as: Request | None = None  # where an approved call cannot go as it came
     secrets: tuple[str, ...] = ()  # values to mask whose names do not give them away
+    # Reads that were started beside the re-fetch, by the guard that will need them.
+    ahead: dict[str, asyncio.Task[Any]] = field(default_factory=dict)
 
     @property
     def calls(self) -> list[Call]:
@@ -225,6 +228,8 @@ class Result:
     flows: dict[MachineId, dict[str, Any]] = field(default_factory=dict)  # likewise
     seen: dict[str, Any] = field(default_factory=dict)  # the beliefs from a read, by key
     moved: dict[str, Any] = field(default_factory=dict)  # those that a write has changed
+    trailing: asyncio.Task[dict[str, Any]] | None = None  # gives those, if the reply does not wait
+    lingering: list[str] = field(default_factory=list)  # the locks that stay until then
     if_applied: list[Op] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)  # whatever the outcome
 

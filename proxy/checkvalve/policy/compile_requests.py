@@ -136,6 +136,7 @@ class RequestCompiler(ExpressionCompiler):
             self._computed((*path, "read"), entry, *request, fields, DECIDING),
             self.expression((*path, "found"), entry["found"], SETTLING, fields),
             optional(parse_duration, entry.get("settle")),
+            entry.get("before", True),
         )
 
     def _undo(self, path: Path, entry: Any, fields: Fields) -> Undo | None:

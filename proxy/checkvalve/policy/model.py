@@ -93,6 +93,7 @@ class Reconcile:
     read: ComputedRead
     found: Expression
     settle: float | None
+    before: bool = True  # it is also made before each send
 
 
 @dataclass(frozen=True)

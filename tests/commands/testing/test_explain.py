@@ -120,6 +120,16 @@ def test_fetch_reads_with_the_calls_credential_and_writes_nothing(explain, api):
     assert seen == [("GET", "/charges/ch_1", "Bearer k")]
 
 
+def test_it_counts_the_requests_of_a_call_that_may_be_sent(explain):
+    sent = explain(f"/refunds -d charge=c -d amount=5 {CHARGE}")["requests"]
+    assert [(each["count"], each["purpose"], bool(each["only_if"])) for each in sent] == [
+        (1, "for state", False),
+        (1, "for the call", False),
+        (1, "to read state again", True),
+    ]
+    assert explain(f"/refunds -d charge=c -d amount=600 {CHARGE}")["requests"] == []
+
+
 def test_shadow_mode_is_named(explain):
     report = explain("-X POST /trials")
     assert (report["verdict"], report["shadow"]) == ("blocked", True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from checkvalve.authoring.explain.given import NeedsState
+from checkvalve.authoring.explain.quota import Requests, requests_of
 from checkvalve.authoring.testing.requests import read_line
 from checkvalve.core.address import plain_segments
 from checkvalve.core.call import Call, Scope
@@ -40,6 +41,7 @@ class Explanation:
     reason: str
     steps: list[Step]
     shadow: bool  # the verdict would only be recorded
+    requests: list[Requests] = field(default_factory=list)  # if it may be sent
 
 
 def explain(
@@ -63,7 +65,9 @@ class _Explainer:
         self._policy, self._redactor = judged.policy, judged.redactor
 
     def explain(self) -> Explanation:
-        return Explanation(*self._verdict(), list(self._steps()), self._judged.call.shadow)
+        judged = self._judged
+        requests = [] if judged.stop else requests_of(judged)
+        return Explanation(*self._verdict(), list(self._steps()), judged.call.shadow, requests)
 
     def _verdict(self) -> tuple[str | None, str]:
         stop, decision = self._judged.stop, self._judged.decision

@@ -6,6 +6,9 @@ A write may also change a resource *nearby*, which its action's `state` does not
 known by the write's path, or by a field such as `charge` or `charge_id` in its arguments or in a
 resource that it does name. It is read before the write too, and its belief moves only if it was
 right until then.
+
+To a far upstream, the read after a write *trails*: the reply does not wait for it. The write's
+locks linger meanwhile, so the next write to the resource does.
 """
 
 import asyncio
@@ -19,24 +22,25 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from checkvalve.core.errors import StoreError
+from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.http import Reply
 from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import compact
 from checkvalve.core.verdicts import Belief, Facts, Ref, Refusal
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards import state
+from checkvalve.engine.guards import locks, state
 from checkvalve.engine.stages import Committed, Guard, Judged, Matched, ResourceView, Result
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import micros
 from checkvalve.engine.state.transaction import Transaction
+from checkvalve.engine.upstream.exchanges import Quickest
 from checkvalve.engine.upstream.own_requests import Access
 from checkvalve.masking.names import bare
 from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.functions import as_ref
 from checkvalve.policy.staleness import Watched, changes
-from checkvalve.store.base import Op
+from checkvalve.store.base import Conflict, Delete, Op, Put, unchanged
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +50,7 @@ _MOST_NEARBY = 8
 _MOST_FIELDS = 200
 _LONGEST_PATH = 12
 _NEARBY_TIMEOUT = 3.0  # the read stands between the re-fetch and the send
+FAR = 0.02  # a read that is quicker is not worth a second commit
 
 
 class StoredBelief(Struct):
@@ -207,6 +212,26 @@ def _shown(
                 yield ref, item
 
 
+def _take_from_reply(ctx: Context, sent: Committed, result: Result) -> None:
+    """A reply with the same fields and id as a resource is that resource, and saves a read."""
+    if result.state is not State.APPLIED or result.reply is None:
+        return
+    try:
+        replied = sent.answer(ctx, result.reply).value
+    except Unreadable:
+        return
+    if not isinstance(replied, dict) or replied.get("id") is None:
+        return
+    for ref, before in sent.facts.fetched.items():
+        if ref.api != sent.api.name or not isinstance(before, dict):
+            continue
+        # A reply may give only an id where a read gives the whole nested thing.
+        watched = {name.partition(".")[0] for name in sent.policy.resource(ref).watch}
+        is_alike = all(type(before.get(name)) is type(replied.get(name)) for name in watched)
+        if is_alike and before.keys() == replied.keys() and before["id"] == replied["id"]:
+            result.after.fetched.setdefault(ref, replied)
+
+
 async def after_write(
     ctx: Context, sent: Committed, result: Result, beliefs: dict[Ref, Belief]
 ) -> Beliefs:
@@ -232,7 +257,47 @@ async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
     if sent.views and result.reply and result.awaited:
         result.seen = await _from_read(ctx, sent, result.reply)
     elif sent.facts.beliefs and result.state is not State.FAILED:
-        result.moved = await after_write(ctx, sent, result, sent.facts.beliefs)
+        _take_from_reply(ctx, sent, result)
+        moving = after_write(ctx, sent, result, sent.facts.beliefs)
+        if _may_trail(ctx, sent, result):
+            result.trailing, result.lingering = ctx.background.spawn(moving), _locked(sent)
+        else:
+            result.moved = await moving
+
+
+def _may_trail(ctx: Context, sent: Committed, result: Result) -> bool:
+    believed, quickest = sent.facts.beliefs.keys(), ctx.local(Quickest)
+    return (
+        result.state is State.APPLIED
+        and not sent.nearby  # the reply waits for those anyway
+        and any(quickest.get(r.api, 0) >= FAR for r in believed - result.after.fetched.keys())
+        and set(_locked(sent)) <= set(sent.record.locks)
+    )
+
+
+def _locked(sent: Committed) -> list[str]:
+    return list(map(keys.resource_name, sent.facts.beliefs))
+
+
+async def finish_trailing(ctx: Context, sent: Committed, reading: asyncio.Task[Beliefs]) -> None:
+    """Once the outcome is stored: moves the beliefs, and gives up the locks that linger."""
+    moved, own = await reading, sent.record.id.encode()
+    record = await ctx.ledger.get(sent.record.id)
+    if record is None or record.state is not State.APPLIED:
+        return
+    held = list(map(keys.lock, _locked(sent)))
+    while True:
+        entries = await ctx.store.read(names := [*held, *moved])
+        mine = [k for k, e in zip(held, entries, strict=False) if e and e.value == own]
+        ops = unchanged(names, entries)
+        ops += [op for key in mine for op in (Put(key, own, wake=True), Delete(key))]
+        if mine == held:  # else another write may have come before the read
+            seen = await read(ctx, list(moved))  # the run may have looked again since
+            newer = {k: b for k, b in moved.items() if k not in seen or seen[k].seen_at < b.seen_at}
+            ops += puts(ctx, newer)
+        with contextlib.suppress(Conflict):
+            await ctx.store.commit(ops)
+            return
 
 
 def defer(ctx: Context, tx: Transaction, moved: Beliefs) -> None:
@@ -242,6 +307,7 @@ def defer(ctx: Context, tx: Transaction, moved: Beliefs) -> None:
 
 
 async def _applied(ctx: Context, tx: Transaction, result: Result) -> None:
+    tx.lingering = [name for name in result.lingering if name in tx.before.locks]
     moved, key = result.moved, keys.moves(tx.record.id)
     if not moved and not result.withheld and key in tx.record.sealed:
         deferred = await ctx.unseal(key, Beliefs) or {}
@@ -285,6 +351,8 @@ async def _read_nearby(ctx: Context, plan: Judged, tx: Transaction) -> None:
     if not refs:
         return
     known = await believed(ctx, plan, list(dict.fromkeys(refs))[:_MOST_NEARBY])
+    if known and await locks.outwait_lingering(ctx, map(keys.resource_name, known)):
+        known = await believed(ctx, plan, known)
     with contextlib.suppress(Refusal, TimeoutError, *FAILURES):
         async with asyncio.timeout(_NEARBY_TIMEOUT):
             await state.fetch(ctx, Access.of(plan), known, before)
@@ -302,9 +370,9 @@ async def _move_nearby(ctx: Context, sent: Committed, result: Result) -> None:
     names = list(map(keys.resource_name, sent.nearby))
     with contextlib.suppress(StoreError):
         found = await ctx.store.read([*map(keys.lock, names), *map(keys.last_write, names)])
-        locks, writes = found[: len(names)], found[len(names) :]
+        held, writes = found[: len(names)], found[len(names) :]
         began = micros(sent.record.created_at)
-        if not any(locks) and not any(entry and int(entry.value) >= began for entry in writes):
+        if not any(held) and not any(entry and int(entry.value) >= began for entry in writes):
             result.moved |= moved
 
 

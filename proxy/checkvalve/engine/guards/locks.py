@@ -7,6 +7,10 @@ no more for each write than a short one. It leaves the queue when it is sent.
 There is no deadlock. A waiting call gives up the locks that it has, and all queues have the same
 order. A call that is held behind an unknown one keeps its place. If it is then stalled, waiting for
 its agent's retry or for an outage to end, a later call may pass it, and that makes it stale.
+
+A lock may *linger* after its holder is applied, while that call reads the resource again. The next
+call waits for that for one lease at most, and then takes the lock, as a released version does at
+once. The holder sees this, and makes no use of what it has read.
 """
 
 import contextlib
@@ -18,6 +22,7 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.context import Context
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.claims import Claim
+from checkvalve.engine.state.ledger import LEASE
 from checkvalve.engine.state.records import Record
 from checkvalve.store.base import Conflict, Expect, Index, Put, unchanged
 
@@ -57,7 +62,10 @@ async def take(ctx: Context, claim: Claim, names: Iterable[str]) -> None:
         if left <= 0 or ctx.background.draining:
             reason = f"Call {ahead.id} is still writing to the same resource."
             raise Refusal(Verdict.UNAVAILABLE, Redacted(reason))
-        await ctx.store.wait(keys.call(ahead.id), ahead.version, min(left, _PATIENCE))
+        if ahead.state is State.APPLIED:
+            await outwait_lingering(ctx, claim.locks_wanted)
+        else:
+            await ctx.store.wait(keys.call(ahead.id), ahead.version, min(left, _PATIENCE))
     record = claim.record
     was_behind = record.expires_at and record.waits_for
     if was_behind and any(await ctx.store.read([keys.passed(record.id)])):
@@ -65,6 +73,22 @@ async def take(ctx: Context, claim: Claim, names: Iterable[str]) -> None:
         raise Refusal(Verdict.STALE, Redacted(reason))
     if gave_up_locks:
         raise StartOver
+
+
+def _lingers_for(ctx: Context, holder: Record | None) -> float:
+    if holder is None or holder.state is not State.APPLIED:
+        return 0.0
+    return max(0.0, holder.settled_at + LEASE - ctx.store.now())
+
+
+async def outwait_lingering(ctx: Context, names: Iterable[str]) -> bool:
+    """Says whether any of these locks lingered."""
+    locks, has_waited = list(map(keys.lock, names)), False
+    for key, entry in zip(locks, await ctx.store.read(locks), strict=True):
+        if entry and (left := _lingers_for(ctx, await ctx.ledger.get(entry.value.decode()))):
+            await ctx.store.wait(key, entry.version, max(left, 0.01))
+            has_waited = True
+    return has_waited
 
 
 def places(claim: Claim) -> list[str]:
@@ -80,7 +104,7 @@ async def _take_or_find_ahead(ctx: Context, claim: Claim) -> Record | None:
         found = (
             await ctx.ledger.get_many([e.value.decode() for e in locks if e]) if any(locks) else []
         )
-        holders = [holder for holder in found if holder and holder.state in LOCKING]
+        holders = [h for h in found if h and (h.state in LOCKING or _lingers_for(ctx, h))]
         for holder in holders:
             if holder.state is State.UNKNOWN:
                 raise Behind(holder)

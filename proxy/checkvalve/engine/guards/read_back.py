@@ -18,12 +18,12 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine import kept
 from checkvalve.engine.context import Context
 from checkvalve.engine.ports import Broken, NotSent
-from checkvalve.engine.stages import Guard, Judged, Result
+from checkvalve.engine.stages import Guard, Judged, Matched, Result
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import micros
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.engine.upstream import own_requests
-from checkvalve.policy.expressions import FAILURES
+from checkvalve.policy.expressions import FAILURES, names_read
 from checkvalve.policy.model import Reconcile
 from checkvalve.store.base import Put, Raise
 from checkvalve.wire.hints import next_page
@@ -31,11 +31,13 @@ from checkvalve.wire.protocols.base import Answer
 
 NO_ANSWER = (NotSent, Broken, Refusal, *FAILURES)
 _BASELINE_TIMEOUT = 3.0  # it stands between the re-fetch and the send
+# What someone else makes between that read and the send could pass for the call's effect.
+_OLDEST_BASELINE = 0.25
 _MOST_PAGES = 50
 _UNIX_TIME = re.compile(r"\b(?:1[6-9]|2[0-9])[0-9]{8}\b")
 
 
-def rule_of(judged: Judged) -> Reconcile:
+def rule_of(judged: Matched) -> Reconcile:
     if judged.action.reconcile is None:
         raise Refusal(Verdict.BLOCKED, "The policy has no read-back for it any more.")
     return judged.action.reconcile
@@ -50,12 +52,13 @@ def _has_id(item: Any) -> bool:
 
 
 async def pages(
-    ctx: Context, judged: Judged, timeout: float = own_requests.TIMEOUT
+    ctx: Context, judged: Judged, timeout: float = own_requests.TIMEOUT, first: Answer | None = None
 ) -> AsyncGenerator[Scope, None]:
     """Each page's `response`. It ends with no error only once every page was read."""
     page: str | None = ""
     for _ in range(_MOST_PAGES):
-        answer = await _ask(ctx, judged, timeout, page or "")
+        answer = first or await _ask(ctx, judged, judged.scope(), timeout, page or "")
+        first = None
         yield answer.scope()
         if (page := next_page(answer.head, answer.body)) is None:
             return
@@ -64,9 +67,9 @@ async def pages(
     raise Broken(f"its reply has more than {_MOST_PAGES} pages; narrow `reconcile.read`")
 
 
-async def _ask(ctx: Context, judged: Judged, timeout: float, page: str) -> Answer:
+async def _ask(ctx: Context, judged: Matched, scope: Scope, timeout: float, page: str) -> Answer:
     rule, access = rule_of(judged), own_requests.Access.of(judged).to(judged.api)
-    read = rule.read.fill(judged.scope())
+    read = rule.read.fill(scope)
     answer = await own_requests.ask(ctx, access, read, timeout=timeout, breaker=False, page=page)
     status, wanted = answer.head.status, rule.found.reads.get("response") or {}
     # An error holds no items, but proves nothing, unless `found` looks at it.
@@ -79,13 +82,41 @@ async def _ask(ctx: Context, judged: Judged, timeout: float, page: str) -> Answe
     return answer
 
 
+def goes_ahead(rule: Reconcile) -> bool:
+    """Whether the read before the send can be made without the re-fetch's result."""
+    return rule.before and not names_read(rule.read.expressions) & {"state", "vars", "run"}
+
+
+def ask_ahead(ctx: Context, matched: Matched) -> None:
+    """Starts that read beside the re-fetch, once the call has its resources' locks."""
+
+    async def first_page() -> tuple[Answer | None, float]:
+        answer, scope = None, replace(matched.call, sent_at=ctx.store.now()).scope()
+        with contextlib.suppress(TimeoutError, *NO_ANSWER):
+            async with asyncio.timeout(_BASELINE_TIMEOUT + 0.1):
+                answer = await _ask(ctx, matched, scope, _BASELINE_TIMEOUT, "")
+        return answer, ctx.store.now()
+
+    if _is_used(matched) and goes_ahead(rule_of(matched)):
+        matched.ahead[__name__] = ctx.background.spawn(first_page(), drain=False)
+
+
 async def _baseline(ctx: Context, plan: Judged) -> list[str] | None:
     """It is only extra evidence: without it, ownership and `found` still decide."""
     before: list[str] | None = None
+    first = None
+    if not rule_of(plan).before:
+        return None
+    if ahead := plan.ahead.pop(__name__, None):
+        first, answered_at = await ahead
+        if ctx.store.now() - answered_at > _OLDEST_BASELINE:
+            first = None
+        elif first is None:
+            return None
     with contextlib.suppress(TimeoutError, *NO_ANSWER):
         async with (
             asyncio.timeout(_BASELINE_TIMEOUT + 0.1),
-            contextlib.aclosing(pages(ctx, plan, _BASELINE_TIMEOUT)) as responses,
+            contextlib.aclosing(pages(ctx, plan, _BASELINE_TIMEOUT, first)) as responses,
         ):
             async for response in responses:
                 before = [*(before or ()), *found(plan, response)]
@@ -102,7 +133,7 @@ def found(judged: Judged, response: Scope) -> dict[str, Any]:
     return {item_name(item): item for item in items}
 
 
-def _is_used(judged: Judged) -> bool:
+def _is_used(judged: Matched) -> bool:
     return bool(judged.action.reconcile) and isinstance(judged.call.request.body, bytes)
 
 

@@ -75,6 +75,24 @@ def named_outright(matched: Matched) -> Iterator[Ref]:
                 yield from filter(None, _refs(expression, result))
 
 
+def named_by_now(matched: Matched, facts: Facts) -> tuple[list[Ref], bool]:
+    """The resources of the entries that need no more than has been read; and if that is all."""
+    refs, is_all = list[Ref](), True
+    states = [facts.state, *facts.other_states]
+    for call, action, state in zip(matched.calls, matched.actions, states, strict=True):
+        for expression in (e for name, e in action.state.items() if name not in state):
+            needed = expression.reads.get("state", {})
+            if needed is None or not needed.keys() <= state.keys():
+                is_all = False
+                continue
+            try:
+                result = expression.value({**call.scope(), "state": state})
+                refs += filter(None, _refs(expression, result))
+            except FAILURES:  # `resolve` reports it
+                return refs, False
+    return refs, is_all
+
+
 def _refs(expression: Expression, result: Any) -> list[Ref | None]:
     values = result if isinstance(result, list) else [result]
     if len(values) > MOST_LISTED:
@@ -89,7 +107,7 @@ async def load(ctx: Context, matched: Matched, facts: Facts) -> Facts:
     """The call's `state` as it is now, with no lock."""
 
     async def values(name: str, refs: Sequence[Ref | None], is_list: bool) -> list[Any]:
-        await fetch(ctx, Access.of(matched), refs, facts)
+        await fetch(ctx, Access.of(matched), [*refs, *named_by_now(matched, facts)[0]], facts)
         return [ref and facts.fetched[ref] for ref in refs]
 
     await resolve(matched, facts, values)

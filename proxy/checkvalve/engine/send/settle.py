@@ -1,6 +1,7 @@
 """Stores how a call ended, whoever learnt it: its own process, a read-back, or a person."""
 
 import contextlib
+import functools
 import logging
 
 import msgspec
@@ -29,7 +30,14 @@ async def settle(ctx: Context, sent: Committed, result: Result) -> None:
     """If the store is down, the agent still gets its reply, and the record follows later."""
     await ask_guards(ctx, sent, result)
     if sent.is_tracked:
-        await ctx.background.persist(lambda: _report(ctx, sent.record, result))
+
+        async def report() -> None:
+            await _report(ctx, sent.record, result)
+            if result.trailing:
+                finish = functools.partial(beliefs.finish_trailing, ctx, sent, result.trailing)
+                ctx.background.spawn(ctx.background.persist(finish))
+
+        await ctx.background.persist(report)
         return
     # What the agent's next call may depend on is stored before it has the reply's end.
     await ctx.commit_once(f"{sent.call.id}:result", result.if_applied)

@@ -84,6 +84,7 @@ class Ledger:
                 *([new.log(tx.event)] if tx.event else ()),
                 Put(keys.call(new.id), new.encode(), None if new.state in OPEN else new.keep, True),
                 *_locks_and_queues(old, new, self._store.retention),
+                *(Put(keys.lock(name), new.id.encode(), 2 * LEASE) for name in tx.lingering),
                 *_consequences(old, new, now),
                 *items.consequences(old, new, now, self._store.retention),
             ]

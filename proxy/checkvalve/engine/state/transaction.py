@@ -18,6 +18,7 @@ class Transaction:
     def __init__(self, record: Record, now: float) -> None:
         self.before, self.record, self.now = record, copy.copy(record), now
         self.ops: list[Op] = []
+        self.lingering: list[str] = []  # locks that stay for a moment: see `guards.locks`
         self.pending = Pending()
         self.event: CallEvent | None = None
 

@@ -82,6 +82,10 @@ class Breakers(dict[tuple[str, str], _Health]):
             health.open_until = now + api.breaker.cooldown
 
 
+class Quickest(dict[str, float]):
+    """By API: the shortest time that one of Checkvalve's own reads has taken."""
+
+
 class _Upload:
     """Notes progress, as an upstream that is still taking a body is not silent."""
 
@@ -148,17 +152,20 @@ async def _first_byte(
 
 async def fetch(ctx: Context, api: Api, request: Request, timeout: float, breaker: bool) -> Reply:
     """One of Checkvalve's own reads, whole. Raises NotSent or Broken."""
-    request, timeout = with_credentials(api, request), min(timeout, api.timeout)
+    request = replace(with_credentials(api, request), is_harmless=True)
+    timeout = min(timeout, api.timeout)
     if not breaker:
         return await _whole(ctx, request, timeout)
     breakers = ctx.local(Breakers)
     breakers.check(api, request.origin)
+    began, quickest = ctx.store.now(), ctx.local(Quickest)
     try:
         reply = await _whole(ctx, request, timeout)
     except (NotSent, Broken) as error:
         breakers.note(api, request.origin, error)
         raise
     breakers.note(api, request.origin, reply.status)
+    quickest[api.name] = min(quickest.get(api.name, math.inf), ctx.store.now() - began)
     return reply
 
 
