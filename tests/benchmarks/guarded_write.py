@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import functools
-import shutil
 import socket
 import ssl
 import statistics
@@ -11,12 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
-
-import httpx
-import trustme
+from typing import NamedTuple
 
 from tests.benchmarks.load import drive
+from tests.benchmarks.programs import Nginx, certificates, program, running
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.redis_server import RedisServer
@@ -46,30 +44,32 @@ actions:
     match: POST /checked
     state: {order: order(args.order)}
 """
-NGINX = """
-daemon off; master_process off; pid nginx.pid; events {{}}
-http {{
-  access_log off; keepalive_requests 100000000;
-  client_body_temp_path .; proxy_temp_path .;
-  fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-  upstream shop {{ server {host}; keepalive 64; keepalive_requests 100000000; }}
-  server {{
-    listen 127.0.0.1:{port};
-    location / {{ proxy_pass http://shop; proxy_http_version 1.1; proxy_set_header Connection ""; }}
-  }}
-}}
-"""
 BARE, BARE_TLS = "mitmproxy, no addon", "mitmproxy, no addon, TLS"
+CONNECTIONS = 32
 
 
-@contextlib.contextmanager
-def running(command, **options):
-    process = subprocess.Popen(command, **options)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+class Way(NamedTuple):
+    """To the upstream."""
+
+    port: int
+    target: str
+    host: str
+    tls: ssl.SSLContext | None = None  # through a tunnel
+
+    def busy(self, seconds):
+        """The number of replies, and replies per second."""
+        if self.tls:  # wrk cannot open a tunnel
+            return drive(*self[:3], CONNECTIONS, seconds, tls=self.tls)[:2]
+        script = Path(__file__).with_name("writes.lua")
+        command = [program("wrk"), "-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "-s", script]
+        command += [f"http://127.0.0.1:{self.port}", self.target, self.host, uuid.uuid4().hex]
+        said = subprocess.check_output(command, text=True)
+        replies, micros, errors = map(int, said.splitlines()[-1].split())
+        assert not errors, said
+        return replies, replies / micros * 1e6
+
+    def latency(self, seconds):
+        return drive(*self[:3], 1, seconds, tls=self.tls)[2]
 
 
 def start_upstream(stack, *certificate):
@@ -80,33 +80,21 @@ def start_upstream(stack, *certificate):
 
 
 def start_all(stack, folder):
-    """Returns the upstreams' URLs, each path as a function, and lines about start-up."""
-    authority, ca = trustme.CA(), folder / "upstream-ca.pem"
-    authority.cert_pem.write_to_path(ca)
-    pem = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
-    pem.write_to_path(folder / "upstream.pem")
-    host, secure = start_upstream(stack), start_upstream(stack, folder / "upstream.pem")
-
-    def plain(port, target):
-        return functools.partial(drive, port, target, host)
+    """Returns the upstream, the ways to it, and lines about start-up."""
+    ca, pem = certificates(folder)
+    nginx = Nginx(stack, folder, pem)
+    host, secure = f"127.0.0.1:{nginx.plain}", f"127.0.0.1:{nginx.secure}"
 
     def tunnelled(port, trusted):
-        tls = ssl.create_default_context(cafile=trusted)
-        return functools.partial(drive, port, "/orders", secure, tls=tls)
+        return Way(port, "/orders", secure, ssl.create_default_context(cafile=trusted))
 
     port, mitmdump = free_port(), Path(sys.executable).with_name("mitmdump")
     options = ["--listen-host=127.0.0.1", f"--listen-port={port}", f"--set=confdir={folder}"]
     options.append(f"--set=ssl_verify_upstream_trusted_ca={ca}")
     stack.enter_context(running([mitmdump, "--quiet", *options]))
     until(lambda: accepts(port))
-    paths, notes = {BARE: plain(port, f"http://{host}/orders")}, []
-    paths[BARE_TLS] = tunnelled(port, folder / "mitmproxy-ca-cert.pem")
-    if nginx := shutil.which("nginx"):
-        port = free_port()
-        (folder / "nginx.conf").write_text(NGINX.format(host=host, port=port))
-        stack.enter_context(running([nginx, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]))
-        until(lambda: accepts(port))
-        paths["nginx, no guard"] = plain(port, "/orders")
+    ways, notes = {BARE: Way(port, f"http://{host}/orders", host)}, []
+    ways[BARE_TLS] = tunnelled(port, folder / "mitmproxy-ca-cert.pem")
 
     redis = stack.enter_context(RedisServer(folder / "redis"))
     policies = {"shop": (f"http://{host}", POLICY), "secure": (f"https://{secure}", POLICY)}
@@ -114,18 +102,19 @@ def start_all(stack, folder):
         proxy = Proxy(folder / store, policies, "--upstream-ca", ca, redis=url)
         started = time.perf_counter()
         stack.enter_context(proxy)
-        notes.append((store, proxy, time.perf_counter() - started))
-        paths[f"gateway, {store}"] = plain(proxy.port("gateway"), "/shop/orders")
-        paths[f"gateway, {store}, re-fetch"] = plain(proxy.port("gateway"), "/shop/checked")
-        paths[f"interceptor, {store}"] = plain(proxy.port("proxy"), f"http://{host}/orders")
-        paths[f"interceptor, {store}, TLS"] = tunnelled(proxy.port("proxy"), proxy.home / "ca.pem")
+        took = time.perf_counter() - started
+        notes.append(f"{store}: first start {took:.2f} s, {megabytes(proxy):.0f} MB")
+        gateway, port = proxy.port("gateway"), proxy.port("proxy")
+        ways[f"gateway, {store}"] = Way(gateway, "/shop/orders", host)
+        ways[f"gateway, {store}, re-fetch"] = Way(gateway, "/shop/checked", host)
+        ways[f"interceptor, {store}"] = Way(port, f"http://{host}/orders", host)
+        ways[f"interceptor, {store}, TLS"] = tunnelled(port, proxy.home / "ca.pem")
     pair = Proxy(
         folder / "pair", policies, "--workers=2", redis=redis.url, home=folder / "Redis/home"
     )
-    paths["gateway, Redis, 2 workers"] = plain(
-        stack.enter_context(pair).port("gateway"), "/shop/orders"
-    )
-    return (f"http://{host}/", f"https://{secure}/"), paths, notes
+    gateway = stack.enter_context(pair).port("gateway")
+    ways["gateway, Redis, 2 workers"] = Way(gateway, "/shop/orders", host)
+    return nginx, ways, notes
 
 
 def megabytes(proxy):
@@ -137,28 +126,34 @@ def ratio(measured, bases):
     return f"{statistics.median(ratios):5.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
+def checked_rate(nginx, way, seconds):
+    """Every reply must stand for one write. wrk leaves with a call open on each connection."""
+    before = nginx.writes
+    replies, rate = way.busy(seconds)
+    time.sleep(0.2)
+    writes = nginx.writes - before
+    assert 0 <= writes - replies <= CONNECTIONS, f"{replies} replies, but {writes} writes"
+    return rate
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        urls, paths, notes = start_all(stack, folder)
-        rates, latencies = ({name: [] for name in paths} for _ in range(2))
-        replies = sum(path(32, 0.5)[0] for path in paths.values())  # to warm up
+        nginx, ways, notes = start_all(stack, folder)
+        rates, latencies = ({name: [] for name in ways} for _ in range(2))
+        for way in ways.values():  # to warm up
+            drive(*way[:3], CONNECTIONS, 0.3, tls=way.tls)
         for _ in range(options.rounds):  # in turns, so that a noisy moment hits all alike
-            for name, path in paths.items():
-                busy, alone = path(32, options.seconds), path(1, options.seconds / 4)
-                rates[name].append(busy[1])
-                latencies[name].append(alone[2])
-                replies += busy[0] + alone[0]
-        trust = ssl.create_default_context(cafile=folder / "upstream-ca.pem")
-        writes = sum(httpx.get(url, trust_env=False, verify=trust).json()["writes"] for url in urls)
-        assert writes == replies, f"{replies} replies, but {writes} writes at the upstream"
+            for name, way in ways.items():
+                latencies[name].append(way.latency(options.seconds / 8))
+                rates[name].append(checked_rate(nginx, way, options.seconds))
 
         print(f"{'path':28} {'calls/s':>8}  ratio (range)  {'ms, 1 conn.':>14}  ratio (range)")
-        for name in paths:
+        for name in ways:
             bare = BARE_TLS if name.endswith("TLS") else BARE
             print(
                 f"{name:28} {statistics.median(rates[name]):8.0f}"
@@ -166,8 +161,8 @@ def main():
                 f" {statistics.median(latencies[name]) * 1000:8.2f}"
                 f"  {ratio(latencies[name], latencies[bare])}"
             )
-        for store, _, ready in notes:
-            print(f"{store}: first start {ready:.2f} s")
+        print("SQLite to Redis:", ratio(rates["gateway, SQLite"], rates["gateway, Redis"]))
+        print(*notes, sep="\n", flush=True)
 
 
 if __name__ == "__main__":
