@@ -22,6 +22,12 @@ tests:
           - {type: message_delta, usage: {output_tokens: 5000000}}
     - {again: blocked, fired: output_tokens}
 
+  the budget is one total over a run's conversations:
+    - call: POST /v1/messages
+      run: shop.one
+      reply: {model: small, usage: {output_tokens: 5000000}}
+    - {again: blocked, run: shop.two, fired: output_tokens}
+
   a batch is paid for once, and a rollback cancels it:
     - upstream: {POST /v1/messages/batches/batch_1/cancel: {id: batch_1}}
     - {call: POST /v1/messages/batches, json: {requests: []}, reply: {id: batch_1}}

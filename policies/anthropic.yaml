@@ -4,6 +4,7 @@ version: 1
 api: anthropic
 upstream: https://api.anthropic.com
 dialect: openai # both SDKs read this shape
+transcript: anthropic # read under --conversations
 
 timeout: 30m # Tune: a model that is not streaming is silent until it has finished
 breaker: false # the SDK backs off by itself, and one overloaded model says nothing about the others
@@ -22,13 +23,13 @@ limits:
     actions: [generate]
     sum: response.body.?message.orValue(response.body).?usage.?input_tokens.orValue(0)
     max: 50000000 # Tune
-    per: run.id
+    per: run.root # one total over all of a run's conversations; run.id gives each its own
     window: 24h
   output_tokens:
     actions: [generate]
     sum: response.body.?message.orValue(response.body).?usage.?output_tokens.orValue(0)
     max: 5000000 # Tune
-    per: run.id
+    per: run.root
     window: 24h
   # Tune: the most that one agent writes with no person involved. A batch's tokens are not counted
   # above. An agent's name is its own claim, unless you serve with --require-auth.

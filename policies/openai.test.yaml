@@ -17,6 +17,10 @@ tests:
     - {again: blocked, fired: tokens}
     - {again: allowed, run: another, reply: {model: small}}
 
+  the budget is one total over a run's conversations:
+    - {call: POST /responses, run: shop.one, reply: {model: small, usage: {total_tokens: 50000000}}}
+    - {again: blocked, run: shop.two, fired: tokens}
+
   a batch is paid for once, and a rollback cancels it:
     - upstream:
         POST /batches: {id: batch_1}

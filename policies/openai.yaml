@@ -4,6 +4,7 @@ version: 1
 api: openai
 upstream: https://api.openai.com/v1 # Tune: or a compatible server
 dialect: openai
+transcript: openai # read under --conversations
 
 timeout: 30m # Tune: a model that is not streaming is silent until it has finished
 breaker: false # the SDK backs off by itself, and one overloaded model says nothing about the others
@@ -23,7 +24,7 @@ limits:
       coalesce(response.body.?response.orValue(response.body).?usage.orValue(null), {})
       .?total_tokens.orValue(0)
     max: 50000000 # Tune
-    per: run.id
+    per: run.root # one total over all of a run's conversations; run.id gives each its own
     window: 24h
   # Tune: the most that one agent writes with no person involved. A batch's tokens are not counted
   # above. An agent's name is its own claim, unless you serve with --require-auth.

@@ -71,8 +71,8 @@ class Transcript:
     @property
     def news(self) -> list[Entry]:
         """What has been added since the model last spoke."""
-        spoke = (at for at in range(len(self.entries), 0, -1) if self.entries[at - 1].role == "model")
-        return self.entries[next(spoke, 0) :]
+        spoke = [at for at, entry in enumerate(self.entries, 1) if entry.role == "model"]
+        return self.entries[max(spoke, default=0) :]
 
 
 class Reader(ABC):

@@ -24,7 +24,7 @@ def format_of(transcript: str, request: Request) -> Format | None:
 
 
 def own_names(headers: Headers, transcript: Transcript) -> list[str]:
-    """The client's or the provider's name for the conversation; a sub-agent has its parent's first."""
+    """What the client or the provider calls the conversation. A sub-agent's parent comes first."""
     if session := headers.get("X-Claude-Code-Session-Id"):
         names = [session, headers.get("X-Claude-Code-Agent-Id", "")]
     elif thread := headers.get("Thread-Id"):
