@@ -1,0 +1,173 @@
+"""Services on four real frameworks, each with 20 conversations open at once.
+
+The conversations come in pairs, and each pair works on one ticket.
+"""
+
+import json
+import re
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from tests.conversations.serving import events, service
+from tests.frameworks.chats import SERVICES, Chat, script, together, verdicts
+from tests.support.model import Model
+from tests.support.ports import free_port
+from tests.support.proxy import Proxy
+from tests.support.waiting import until
+
+PAIRS = 10
+POLICY = """
+resources: {ticket: {read: "GET /tickets/{id}", watch: [status]}}
+actions:
+  update: {match: "PATCH /tickets/{id}", state: {ticket: ticket(path.id)}}
+  credit:
+    match: POST /credits
+    rules: [{hold: args.amount > 100, reason: A large credit needs a person.}]
+  note: {match: POST /notes, undo: {send: "DELETE /notes/${args.text}"}}
+  remind: {match: POST /reminders, loops: {then: freeze}}
+"""
+GEMINI = """
+transcript: gemini
+actions: {generate: {match: "POST /{rest...}", model: "''"}}
+"""
+
+
+@pytest.fixture(scope="module", params=["--run-from=request"])
+def guard(request, shared_api, tmp_path_factory):
+    with Model(script) as openai, Model(script) as anthropic, Model(script) as gemini:
+        models = {"openai": openai.url, "anthropic": anthropic.url, "gemini": gemini.url}
+        args = [request.param, "--unknown-hosts=block", "--pack=openai", "--pack=anthropic"]
+        args += [f"--upstream=openai={openai.url}/v1", f"--upstream=anthropic={anthropic.url}/v1"]
+        policies = {"helpdesk": (shared_api.url, POLICY), "gemini": (gemini.url, GEMINI)}
+        with Proxy(tmp_path_factory.mktemp("services"), policies, *args) as proxy:
+            yield proxy, models
+
+
+@pytest.fixture(scope="module", params=SERVICES)
+def running(request, guard, shared_api):
+    (proxy, models), port = guard, free_port()
+    pack, command = SERVICES[request.param]
+    with (
+        service(proxy, request.param, port, [*command, port, shared_api.url, models[pack]]) as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=170) as client,
+    ):
+        yield SimpleNamespace(proxy=proxy, framework=request.param, client=client)
+
+
+@pytest.fixture
+def open_chats(running, threads):
+    opened = []
+
+    def post(turn):
+        return threads.submit(running.client.post, "/chat", json=turn)
+
+    def open_them(count, **options):
+        opened.extend(together(Chat(post, **options).start_turn() for _ in range(count)))
+        assert [chat.ended.text for chat in opened if chat.ended] == []
+        return opened[-count:]
+
+    yield open_them
+    together(chat.end_turn() for chat in opened if not chat.ended)
+
+
+@pytest.fixture
+def pairs(open_chats, api):
+    chats = open_chats(2 * PAIRS)
+    for first, second in zip(chats[:PAIRS], chats[PAIRS:], strict=True):
+        first.ticket = second.ticket = f"T{uuid.uuid4().hex[:8]}"
+    edit(api, chats, "open")
+    return chats[:PAIRS], chats[PAIRS:]
+
+
+def edit(api, chats, status):
+    api.records |= {f"/tickets/{chat.ticket}": {"status": status} for chat in chats}
+
+
+def read(chats):
+    return set(verdicts(c.calls("get_ticket", ticket=c.ticket) for c in chats))
+
+
+def close(chats):
+    return set(verdicts(c.calls("set_status", ticket=c.ticket, status="closed") for c in chats))
+
+
+def write(chats, kind="notes", text=""):
+    calls = (c.calls("write", ticket=c.ticket, kind=kind, text=c.name + text) for c in chats)
+    return set(verdicts(calls))
+
+
+def sent(api, path, field):
+    return sorted(json.loads(seen.body)[field] for seen in api.effects if seen.path == path)
+
+
+def test_a_retry_after_anothers_note_is_paid_once(pairs, api):
+    a, b = pairs
+    for _ in range(2):
+        assert set(verdicts(c.calls("credit", ticket=c.ticket, amount=5) for c in a)) == {"ok"}
+        assert len(api.effects) > PAIRS or write(b) == {"ok"}
+    assert sent(api, "/credits", "ticket") == sorted(chat.ticket for chat in a)
+    assert len(sent(api, "/notes", "text")) == PAIRS
+    assert "req_" not in str(api.requests)
+
+
+def test_each_writes_on_what_it_has_read_itself(pairs, api):
+    a, b = pairs
+    readers, blind = b[:5], b[5:]
+    assert read(a) == {"ok"}
+    edit(api, a, "escalated")
+    assert read(readers) == {"ok"}
+    assert (close(a), api.effects) == ({"stale"}, [])
+    assert close(readers + blind) == {"ok"}
+    assert sorted(seen.path for seen in api.effects) == sorted(f"/tickets/{c.ticket}" for c in b)
+
+
+def test_a_loop_is_stopped_and_the_others_go_on(pairs, api):
+    (blocked, frozen, *a), b = pairs
+    told = []
+    for number in range(14):
+        assert write([b[number % 2]], text=str(number)) == {"ok"}
+        told += write([blocked])
+        if not frozen.ended:
+            write([frozen], "reminders")
+    assert told == ["ok"] * 10 + ["blocked"] * 4
+    assert "frozen" in frozen.ended.text  # its next question to the model was refused too
+    assert write(a + b, "reminders") == {"ok"}
+    assert sent(api, "/reminders", "text") == sorted(chat.name for chat in (frozen, *a, *b))
+
+
+def test_a_rollback_undoes_one_conversation(running, pairs, api):
+    (undone, *a), b = pairs
+    assert write([undone, *a, *b]) == {"ok"}
+    found = until(
+        lambda: [
+            event["run"]
+            for event in events(running.proxy, running.framework)
+            if event.get("action") == "note" and undone.name in str(event)
+        ]
+    )
+    result = running.proxy.cli("rollback", found[0], "--yes")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [s.path for s in api.effects if s.method == "DELETE"] == [f"/notes/{undone.name}"]
+    assert write(b[:1], text="again") == {"ok"}
+
+
+def test_the_recipe_tells_the_model_what_the_default_hides(running, open_chats, api):
+    chats = open_chats(1) + open_chats(1, recipe=False)
+    told, plain = together(c.calls("credit", ticket=c.name, amount=500) for c in chats)
+    assert told.verdict == "held" and "A large credit needs a person." in told.asked.results[-1]
+    if running.framework in ("langgraph", "pydantic-ai"):
+        assert "HTTPStatusError" in plain.ended.text
+    else:
+        assert "person" not in plain.asked.results[-1]
+    assert api.effects == []
+
+
+def test_the_recipes_in_the_manual_are_those_of_the_services():
+    manual = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
+    recipes = re.findall(r"```(?:python|js)\n(.*?)```", manual, re.DOTALL)
+    for recipe, (_, command) in zip(recipes, SERVICES.values(), strict=True):
+        assert recipe in command[-1].read_text()
