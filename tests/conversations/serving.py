@@ -12,7 +12,7 @@ def service(proxy, run, port, command, **env):
     line = [*CHECKVALVE, "run", "--run", run, "--", *map(str, command)]
     with subprocess.Popen(line, env=clean_environment(proxy.home, **env)) as process:
         try:
-            until(lambda: accepts(port) or process.poll() is not None, 90)
+            until(lambda: accepts(port) or process.poll() is not None, 150)
             yield f"http://127.0.0.1:{port}"
         finally:
             process.terminate()

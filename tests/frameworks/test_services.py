@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from checkvalve.launch.recipes import find_recipes
 from tests.conversations.serving import events, service
 from tests.frameworks.chats import SERVICES, Chat, script, together, verdicts
 from tests.support.model import Model
@@ -41,7 +42,7 @@ def guard(request, shared_api, tmp_path_factory):
     with Model(script) as openai, Model(script) as anthropic, Model(script) as gemini:
         models = {"openai": openai.url, "anthropic": anthropic.url, "gemini": gemini.url}
         args = [request.param, "--unknown-hosts=block", "--pack=openai", "--pack=anthropic"]
-        args += [f"--upstream=openai={openai.url}/v1", f"--upstream=anthropic={anthropic.url}/v1"]
+        args += [f"--upstream=openai={openai.url}/v1", f"--upstream=anthropic={anthropic.url}"]
         policies = {"helpdesk": (shared_api.url, POLICY), "gemini": (gemini.url, GEMINI)}
         with Proxy(tmp_path_factory.mktemp("services"), policies, *args) as proxy:
             yield proxy, models
@@ -171,3 +172,12 @@ def test_the_recipes_in_the_manual_are_those_of_the_services():
     recipes = re.findall(r"```(?:python|js)\n(.*?)```", manual, re.DOTALL)
     for recipe, (_, command) in zip(recipes, SERVICES.values(), strict=True):
         assert recipe in command[-1].read_text()
+
+
+def test_doctor_points_to_each_recipe(monkeypatch):
+    root = Path(__file__).parents[2]
+    monkeypatch.chdir(root / "tests/node")
+    found = find_recipes({"python": str(SERVICES["langgraph"][1][0]), "node": "node"})
+    headings = re.findall(r"^## (.*)", (root / "docs/frameworks.md").read_text(), re.MULTILINE)
+    anchors = [f"docs/frameworks.md#{heading.lower().replace(' ', '-')}" for heading in headings]
+    assert [row["recipe"] for row in found] == anchors[:4]

@@ -83,6 +83,18 @@ need_environment() {
   echo "$wanted" >.venv/installed
 }
 
+# Agent frameworks get an environment of their own, as an agent has: their pins are not Checkvalve's.
+need_frameworks() {
+  local wanted venv=tests/frameworks/.venv lock=tests/frameworks/requirements.lock
+  wanted="$PWD $(.venv/bin/python -V) $(cksum <$lock)"
+  [ "$(cat $venv/installed 2>/dev/null)" = "$wanted" ] && return
+  echo "Making $venv"
+  .venv/bin/python -m venv --clear --without-pip $venv
+  .venv/bin/uv pip install -q --python $venv -r $lock ||
+    .venv/bin/python -m pip --python $venv/bin/python install -q --no-compile -r $lock
+  echo "$wanted" >$venv/installed
+}
+
 node_is_recent() {
   node -e 'const [a, b] = process.versions.node.split("."); process.exit(a > 20 || b >= 19 && a == 20 ? 0 : 1)'
 }

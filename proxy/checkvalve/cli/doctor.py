@@ -26,6 +26,7 @@ def doctor(python: str | None, as_json: bool) -> None:
     """
     from checkvalve.launch.doctor import examine
     from checkvalve.launch.fixes import OUT_OF_REACH, fix_for
+    from checkvalve.launch.recipes import find_recipes
     from checkvalve.launch.runtimes import find_programs
 
     if not (programs := find_programs(python)):
@@ -48,6 +49,7 @@ def doctor(python: str | None, as_json: bool) -> None:
         "ok": all(client["intercepted"] for client in clients),
         "clients": clients,
         "out_of_reach": OUT_OF_REACH if "python" in programs else {},
+        "recipes": find_recipes(programs),
     }
     (print_json if as_json else _print_report)(report)
     sys.exit(0 if report["ok"] else 1)
@@ -73,6 +75,10 @@ def _print_report(report: dict[str, Any]) -> None:
         say("Not tried, and out of reach if the agent uses them:")
     for what, fix in report["out_of_reach"].items():
         say(f"  {what}: {fix}")
+    if report["recipes"]:
+        say("With these frameworks, the model may never learn why a call was refused:")
+    for row in report["recipes"]:
+        say(f"  {row['framework']}: {row['default']} {row['fix']} See {row['recipe']}.")
 
 
 COMMANDS = [doctor]

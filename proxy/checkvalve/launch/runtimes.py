@@ -25,6 +25,12 @@ const shim = require.resolve(shims + "/preload.cjs") in require.cache;
 console.log("\\n" + JSON.stringify([shim, has]));
 """
 _ASK = {"python": ["-c", PYTHON_PRELUDE + _ASK_PYTHON], "node": ["-e", _ASK_NODE]}
+# By the name that pip knows, since a module called `agents` may be anyone's.
+_ASK_PIP = """
+import importlib.metadata, json
+has = [n for n in sys.argv[2:] if any(importlib.metadata.distributions(name=n))]
+print("\\n" + json.dumps([True, has]))
+"""
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,12 @@ def find_clients(programs: Mapping[Runtime, str], env: Mapping[str, str]) -> lis
             shim_ran, modules = _ask([program, *_ASK[runtime], str(SHIMS), *names], env)
         found += [Found(c, program, not shim_ran) for c in known if c.module in ("", *modules)]
     return found
+
+
+def find_packages(runtime: Runtime, program: str, names: list[str]) -> list[str]:
+    """Those of these packages that Python or Node has. None of them is loaded."""
+    question = ["-c", PYTHON_PRELUDE + _ASK_PIP] if runtime == "python" else _ASK[runtime]
+    return _ask([program, *question, str(SHIMS), *names], os.environ)[1]
 
 
 def _ask(command: list[str], env: Mapping[str, str]) -> tuple[bool, list[str]]:

@@ -57,6 +57,7 @@ def test_it_finds_the_clients_of_this_folder_and_leaves_the_users_server_alone(f
     (folder / "node_modules/undici").symlink_to(
         Path(__file__).parents[2] / "node/node_modules/undici"
     )
+    (folder / "node_modules/ai.js").write_text("throw new Error('it was loaded')")
     (folder / "openai.py").write_text("open('the agent ran', 'w')")
     users = {"CHECKVALVE_ADMIN_URL": api.url, "CHECKVALVE_PACK": "none", "NO_PROXY": "*"}
     result = doctor(folder, programs=["node", "curl", "git"], **users)
@@ -64,6 +65,7 @@ def test_it_finds_the_clients_of_this_folder_and_leaves_the_users_server_alone(f
     assert "9 of 9 are intercepted" in result.stdout
     assert "urllib3 (Python)" in result.stdout and "undici (Node)" in result.stdout
     assert "http.client" in result.stdout
+    assert "docs/frameworks.md#ai-sdk" in result.stdout and "LangGraph" not in result.stdout
     assert api.requests == [] and not (folder / "the agent ran").exists()
 
 
