@@ -30,6 +30,11 @@ _IDLE_FLAGS += (
     " -f --fail --fail-with-body --compressed -g --globoff -N --no-buffer --http1.1 --http2"
 )
 _IDLE_OPTIONS = "-o --output -m --max-time --connect-timeout --retry -w --write-out --cacert"
+_COMMAND = re.compile(r"\s*(\$ )?curl(\.exe)?(\s|$)")
+_FOR_CMD = (
+    "this command was copied for cmd on Windows, whose ^ this shell does not read; "
+    "put all of it in single quotes, or copy it as cURL (bash)"
+)
 
 
 class _CurlCommand(click.Command):
@@ -38,8 +43,12 @@ class _CurlCommand(click.Command):
         words: list[str] = []
         for word in args:
             is_value = bool(words) and self._takes_value(words[-1])
-            if re.match(r"\s*(\$ )?curl(\s|$)", word) and not is_value:
+            if _COMMAND.match(word) and not is_value:
                 words += _pasted(word)
+            elif not is_value and re.match(r"\^\"?https?:|\^$", word):
+                raise UsageError(_FOR_CMD)
+            elif not is_value and re.match(r"\s*(\$session\b|Invoke-(Web|Rest))", word):
+                raise UsageError("this is a PowerShell command; copy the request as cURL")
             else:
                 words.append(word)
         for at, (word, following) in enumerate(itertools.pairwise(words)):
@@ -53,12 +62,20 @@ class _CurlCommand(click.Command):
 
 
 def _pasted(command: str) -> list[str]:
-    if re.search(r"\s\$'", command):
+    command = _COMMAND.sub(" ", command, count=1)
+    if re.search(r'\s\^("|\r?\n)', command.partition(" '")[0]):  # only bash has single quotes
+        # For cmd, ^ escapes the next character. At a line's end it also takes the line break.
+        command = re.sub(r"\^(?:\r?\n)?(\r\n|.)", _after_caret, command, flags=re.DOTALL)
+    elif re.search(r"\s\$'", command):
         raise UsageError("only a shell reads $'…', so paste the command with no quotes around it")
     try:
-        return shlex.split(re.sub(r"\\\r?\n", " ", command).partition("curl")[2])
+        return shlex.split(re.sub(r"\\\r?\n", " ", command))
     except ValueError as error:
         raise UsageError(f"cannot read the curl command: {str(error).lower()}") from None
+
+
+def _after_caret(found: re.Match[str]) -> str:
+    return found[1].replace("\r\n", "\n")
 
 
 def _curl_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -175,11 +175,13 @@ def report_written(files: list[Path], drafts: list["Draft"], out: str, as_json: 
     apis = [
         {
             "api": draft.api,
-            "actions": len(draft.endpoints),
+            "actions": len(draft.endpoints) + draft.refuses_websockets,
             "resources": len(draft.resources),
             "holds": sum(
-                len(e.ceilings) + e.is_destructive + e.checks_verb for e in draft.endpoints
+                len(e.ceilings) + e.is_held + e.checks_verb + bool(e.held_fields)
+                for e in draft.endpoints
             ),
+            "writes": draft.summary(),
             "notes": draft.notes,
         }
         for draft in drafts
@@ -191,6 +193,8 @@ def report_written(files: list[Path], drafts: list["Draft"], out: str, as_json: 
     for api, draft in zip(apis, drafts, strict=True):
         counts = ", ".join(f"{key}: {api[key]}" for key in ("actions", "resources", "holds"))
         say(f"{draft.api} at {', '.join(draft.upstreams)} ({counts})")
+        if draft.endpoints:
+            say(f"  {draft.summary_text()}")
         if draft.notes:
             say(f"  Notes at the top of the policy: {len(draft.notes)}. First: {draft.notes[0]}")
     folder = shlex.quote(out)

@@ -20,6 +20,8 @@ def drafted(out, *args):
     files = json.loads(run(*args, "--out", out, "--json"))["files"]
     run("test", out, "--all-rules")
     policies = [yaml.safe_load(Path(f).read_text()) for f in files if ".test." not in f]
+    for policy in policies:  # the same in each, and tested in test_protection.py
+        policy.get("actions", {}).pop("any_websocket", None)
     return {policy["api"]: policy for policy in policies}
 
 

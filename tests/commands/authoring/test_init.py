@@ -77,14 +77,14 @@ def test_actions_schemas_resources_and_holds(tmp_path, encoding):
     actions = policy["actions"]
     assert (policy["api"], policy["upstream"]) == ("shop", "https://eu.shop.example/v1")
     assert policy["resources"] == {"order": {"read": "GET /orders/{order_id}", "watch": ["status"]}}
-    assert held(policy) == {"delete_order", "purge_orders", "cancel"}
+    assert held(policy) == {"delete_order", "purge_orders", "cancel", "credit"}
     assert {name: a["state"]["order"] for name, a in actions.items() if "state" in a} == {
         **dict.fromkeys(["update_order", "delete_order", "touch_order"], "order(path.order_id)"),
         "cancel": "order(path.id)",
-        "credit": "order(args.order_id)",
+        "credit": "'order_id' in args ? order(args.order_id) : null",
     }
     update, credit = (actions[name]["schema"] for name in ("update_order", "credit"))
-    assert update["required"] == ["status", "notify"]
+    assert update["required"] == ["notify"]  # a PATCH may send any part
     assert update["properties"]["status"] == {
         "type": ["string", "null"],
         "enum": ["on", "off", None],
@@ -108,7 +108,7 @@ def test_only(tmp_path, only, names):
 
 
 def test_swagger_2(tmp_path):
-    body = {"in": "body", "name": "body", "schema": {"$ref": "#/definitions/Pet"}}
+    body = {"in": "body", "name": "body", "required": True, "schema": {"$ref": "#/definitions/Pet"}}
     form = {"in": "formData", "name": "age", "type": "integer", "required": True}
     pet = {"required": ["name"], "properties": {"name": {"type": "string"}}}
     paths = {"/pets": {"post": {"parameters": [body]}, "put": {"parameters": [form]}}}

@@ -187,6 +187,24 @@ def test_a_pasted_command_is_the_request_that_curl_sends(
             assert request.headers.get(name) == sent.header(name)
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize(("program", "q"), [("curl", '^"'), ("curl.exe", '^"'), ("curl", '"')])
+def test_a_command_that_was_copied_for_windows(api, words, command, monkeypatch, program, q, end):
+    lines = [
+        f"{program} {q}{api.url}/x?a=1^&b=^%^20{q} ^",
+        f"  -H {q}content-type: application/json{q} ^",
+        f"  --data-raw {q}^{{^",
+        "",
+        r"""^\^"a^\^":^\^"2^^3 'x'^\^\n^\^"^}""" + q,
+    ]
+    judged, judge = [], given.judge
+    monkeypatch.setattr(given, "judge", lambda *asked: judged.append(asked[1]) or judge(*asked))
+    command(*words(""), end.join(lines))
+    (request,) = judged
+    assert (request.target, request.body) == ("/x?a=1&b=%20", b"""{\n"a":"2^3 'x'\\n"}""")
+    assert request.headers["Content-Type"] == "application/json"
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -200,6 +218,9 @@ def test_a_pasted_command_is_the_request_that_curl_sends(
         ("/a --used daily=much", "takes a number"),
         ("/a --workflow w=s", "no workflow 'w'"),
         ("mcp cancel -d id=7", "JSON object"),
+        ('curl ^"http://127.0.0.1/a^" -H ^"a: b^"', "cmd on Windows"),
+        ('curl "http://127.0.0.1/a" ^', "cmd on Windows"),
+        ("'Invoke-WebRequest -Uri http://127.0.0.1/a'", "PowerShell"),
         ('''"curl /a -d 'b"''', "no closing quotation"),
         ("""/refunds --json '{"charges": ["a"]}' --state all={}""", "a list of 1"),
     ],

@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from checkvalve.authoring.draft.bounds import bound_writes
 from checkvalve.authoring.draft.model import (
     DESTRUCTIVE_WORDS,
     ERASING_WORDS,
@@ -25,6 +26,8 @@ from checkvalve.authoring.draft.model import (
     words,
 )
 from checkvalve.authoring.draft.openapi_schemas import References, mapping, sequence
+from checkvalve.authoring.draft.outline import Outline
+from checkvalve.authoring.draft.recovery import add_recovery
 from checkvalve.authoring.draft.resources import pair_resources
 from checkvalve.core.errors import CheckvalveError, Unreadable
 from checkvalve.core.http import Bounds, Headers, Reply, Request
@@ -71,7 +74,9 @@ def _draft(api: str, upstream: str, title: str, tools: list[Any]) -> Draft:
     origin = f"Drafted from the tools that the MCP server {title[:100]} lists."
     draft = Draft(api, [upstream], origin)
     draft.take(_endpoint(mapping(tool)) for tool in tools)
+    bound_writes(draft)
     pair_resources(draft, [endpoint for endpoint in draft.endpoints if endpoint.is_read])
+    add_recovery(draft, draft.endpoints)
     return draft
 
 
@@ -117,7 +122,8 @@ def _endpoint(tool: dict[str, Any]) -> Endpoint:
         about,
         schema=schema | {"type": "object"} if schema.keys() - {"type"} else None,
         is_destructive=is_destructive,
-        reply_fields=References(returned).plain_fields(returned),
+        body=Outline(given),
+        reply=Outline(returned),
     )
 
 

@@ -4,8 +4,10 @@ import re
 import unicodedata
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
+from checkvalve.authoring.draft.outline import Outline
 from checkvalve.core.address import BaseUrl, is_loopback, plain_segments
 from checkvalve.core.errors import UsageError
 from checkvalve.policy.hidden import covering
@@ -21,6 +23,7 @@ DESTRUCTIVE_WORDS = frozenset(
     | {"discard", "revert", "rollback", "deletion", "removal", "cancellation", "termination"}
     | {"exec", "execute", "eval", "shell", "bash", "sql", "command"}  # these can do anything
 )
+WEBSOCKET = "any_websocket"
 _CEL_WORDS = frozenset(
     {"as", "break", "const", "continue", "else", "false", "for", "function", "if", "import", "in"}
     | {"let", "loop", "namespace", "null", "package", "return", "true", "var", "void", "while"}
@@ -35,6 +38,18 @@ class Ceiling:
     value: str  # the expression for it
     each: int
     daily: int | None
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """A read-back or an undo, with what its test needs."""
+
+    rule: dict[str, Any]  # as the policy has it
+    other: "Endpoint"  # the read that it rests on, or the delete that it sends
+    fields: list[str] = field(default_factory=list)  # those that it compares, restores or names
+    place: str = ""  # the field of the reply that has the list or the thing
+    stamp: dict[str, Any] = field(default_factory=dict)  # the time that a new item would have
+    note: str = ""
 
 
 @dataclass(eq=False)
@@ -52,7 +67,18 @@ class Endpoint:
     is_destructive: bool = False
     is_list: bool = False
     maybe_verb: str = ""  # the path's last parameter, if a verb could stand in its place
-    reply_fields: list[str] | None = None  # the plain values in its reply, where that is known
+    body: Outline = field(default_factory=Outline)  # all that it can be given
+    expected: list[str] = field(default_factory=list)  # required, if it is given a body at all
+    is_opaque: bool = False  # its body may be one in which no rule sees fields
+    takes_json: bool = False
+    reply: Outline = field(default_factory=Outline)
+    gives_json: bool = True
+    statuses: frozenset[str] = frozenset()
+    upgrades: bool = False  # to a WebSocket, say
+    hold: str = ""  # why it always needs a person, if it is not destructive
+    held_fields: list[str] = field(default_factory=list)
+    reconcile: Recovery | None = None
+    undo: Recovery | None = None
     ceilings: list[Ceiling] = field(default_factory=list)
     hourly: int | None = None
     state: dict[str, str] = field(default_factory=dict)
@@ -77,8 +103,16 @@ class Endpoint:
         return Pattern.parse(*split_request(self.request))
 
     @property
+    def is_held(self) -> bool:
+        return self.is_destructive or bool(self.hold)
+
+    @property
+    def needs(self) -> list[str]:
+        return list(dict.fromkeys([*self.required, *self.expected]))
+
+    @property
     def checks_verb(self) -> bool:
-        return bool(self.maybe_verb) and not self.is_read and not self.is_destructive
+        return bool(self.maybe_verb) and not self.is_read and not self.is_held
 
     @property
     def properties(self) -> dict[str, Any]:
@@ -105,6 +139,29 @@ class Draft:
     endpoints: list[Endpoint] = field(default_factory=list)
     resources: dict[str, Resource] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # what was left out, and why
+    hourly: int | None = None  # for all writes together
+
+    @property
+    def refuses_websockets(self) -> bool:
+        """An action for a GET would let one through, which no action at all would not."""
+        return any(endpoint.method == "GET" for endpoint in self.endpoints)
+
+    def summary(self) -> dict[str, int]:
+        writes = [endpoint for endpoint in self.endpoints if not endpoint.is_read]
+        return {
+            "total": len(writes),
+            "refetch": sum(any(self.resources[n].watch for n in w.state) for w in writes),
+            "read_back": sum(bool(w.reconcile) for w in writes),
+            "undo": sum(bool(w.undo) for w in writes),
+            "held": sum(w.is_held for w in writes),
+            "limited": sum(bool(w.hourly) and not w.is_held for w in writes),
+        }
+
+    def summary_text(self) -> str:
+        return (
+            "Writes: {total}. With a re-fetch: {refetch}, a read-back: {read_back}, "
+            "an undo: {undo}. Always held: {held}. Sent with no person, up to a limit: {limited}."
+        ).format(**self.summary())
 
     def take(self, endpoints: Iterable[Endpoint]) -> None:
         """Gives each a name of its own, and puts the most exact first: the first match wins."""
@@ -117,7 +174,7 @@ class Draft:
                 left_out.append(endpoint)
         nameable.sort(key=lambda pair: (_rank(pair[0]), not pair[1].is_destructive))
         router: Router[Endpoint] = Router()
-        names: set[str] = set()
+        names = {WEBSOCKET}
         for pattern, endpoint in nameable:
             if earlier := covering(router, pattern):
                 self.notes.append(f"{endpoint.request} counts as {earlier[0].request}.")
@@ -155,6 +212,16 @@ def _rank(pattern: Pattern) -> list[tuple[int, int, str]]:
 def words(text: str) -> list[str]:
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
     return [w.lower() for w in re.findall(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z0-9]+", plain)]
+
+
+@lru_cache(maxsize=16384)
+def snake(text: str) -> str:
+    return "_".join(words(text))
+
+
+def path_shape(path: str) -> str:
+    """The same for two spellings of one path, and for /desks/{id}.json and /desks/{name}."""
+    return PARAMETER.sub("{}", path).rstrip("/").lower().removesuffix(".json")
 
 
 def identifier(text: str, fallback: str) -> str:

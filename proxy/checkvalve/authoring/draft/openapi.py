@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from checkvalve.authoring.draft.bounds import bound_writes, treat_alike
 from checkvalve.authoring.draft.model import (
     Draft,
     Endpoint,
@@ -22,22 +23,17 @@ from checkvalve.authoring.draft.model import (
     unused,
     words,
 )
-from checkvalve.authoring.draft.openapi_schemas import (
-    References,
-    Schema,
-    both,
-    is_true,
-    mapping,
-    sequence,
-    types,
-)
+from checkvalve.authoring.draft.openapi_requests import describe_request
+from checkvalve.authoring.draft.openapi_schemas import References, mapping, sequence
+from checkvalve.authoring.draft.outline import Outline
+from checkvalve.authoring.draft.recovery import add_recovery
 from checkvalve.authoring.draft.resources import pair_resources
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.policy.document import Document, PolicyError
 from checkvalve.policy.routes import READ_METHODS, Router
 from checkvalve.policy.shape import suggestion
-from checkvalve.wire.payload import FORM, MULTIPART, is_json
+from checkvalve.wire.payload import is_json
 
 _METHODS = ("get", "head", "post", "put", "patch", "delete")
 _VERB_NAMES = {"action", "verb", "command", "operation", "op", "method"}
@@ -47,14 +43,18 @@ def from_openapi(file: str, url: BaseUrl | None, only: Sequence[str] = ()) -> Dr
     description = _Description(_read(file))
     title = str(mapping(description.data.get("info")).get("title", ""))
     everything = Draft("", [], "")
-    everything.take(description.endpoints())
+    described = list(description.endpoints())
+    treat_alike(described)
+    everything.take(described)
     if not everything.endpoints:
         raise CheckvalveError(f"{file} describes no operation that a policy can name")
     endpoints = _narrowed(everything.endpoints, only)
     urls = description.upstreams(url, endpoints)
     origin = f"Drafted from the OpenAPI description of {title[:100] or Path(file).name}."
     draft = Draft(api_name(urls[0], title), list(map(str, urls)), origin, endpoints)
+    bound_writes(draft)
     pair_resources(draft, [endpoint for endpoint in everything.endpoints if endpoint.is_read])
+    add_recovery(draft, everything.endpoints)
     draft.notes = everything.notes
     for reference in sorted(description.references.lost):
         draft.notes.append(f"{reference} is not in the file, so what it describes is not checked.")
@@ -117,6 +117,7 @@ class _Description:
     def __init__(self, data: dict[str, Any]) -> None:
         self.data = data
         self.references = References(data)
+        self._outline = Outline(None, self.references)
         self._own_servers: dict[Endpoint, list[Any]] = {}
 
     def upstreams(self, given: BaseUrl | None, endpoints: list[Endpoint]) -> list[BaseUrl]:
@@ -161,6 +162,7 @@ class _Description:
         }
         given_id = str(operation.get("operationId") or "")
         reply = self._reply(operation)
+        outline = self._outline.of(reply)
         about = str(operation.get("summary") or operation.get("description") or "")
         is_read = method in READ_METHODS and not erases(path, given_id)
         says_so = erases("", *map(singular, words(about)[:1]))  # "Deletes every item."
@@ -170,82 +172,33 @@ class _Description:
             path=_template(path, by_place),
             is_read=is_read,
             about=[about],
-            schema=self._schema(operation, by_place),
             query=frozenset(name for place, name in by_place if place == "query"),
             tags=(given_id, *map(str, sequence(operation.get("tags")))),
             is_destructive=not is_read and (says_so or is_destructive(method, path, given_id)),
-            is_list="array" in types(self.references.simplified(reply, 0)),
-            reply_fields=self.references.plain_fields(reply) if method == "GET" else None,
+            is_list="array" in outline.kinds and not outline.fields,  # a file or a folder, say
+            reply=outline,
+            gives_json=reply is not None and not outline.is_plain,
+            statuses=frozenset(map(str, mapping(operation.get("responses")))),
         )
+        headers = {name.lower() for place, name in by_place if place == "header"}
+        endpoint.upgrades = "101" in endpoint.statuses or "upgrade" in headers
+        describe_request(endpoint, self.references, self._outline, operation, by_place, self.data)
         if _VERB_NAMES & set(words(last := last_parameter(endpoint.path))[-1:]):
             endpoint.maybe_verb = last
         self._own_servers[endpoint] = sequence(operation.get("servers") or item.get("servers"))
         return endpoint
 
     def _reply(self, operation: dict[str, Any]) -> Any:
-        responses = mapping(operation.get("responses"))
-        reply = self.references.follow(responses.get("200") or responses.get("2XX"))
-        return reply.get("schema") or _fields_content(reply).get("schema")
-
-    def _schema(
-        self, operation: dict[str, Any], parameters: dict[tuple[str, str], dict[str, Any]]
-    ) -> Schema | None:
-        """Of `args`: the query and the body's fields together."""
-        request = self.references.follow(operation.get("requestBody"))
-        given = _fields_content(request)
-        if request.get("content") and not given:
-            return None  # a body such as a file, which must not be read as fields
-        for (place, _), parameter in parameters.items():
-            if place == "body":
-                request = given = parameter
-        body = _as_args(self.references.simplified(given.get("schema")))
-        if request.get("required") is False:
-            body = {key: value for key, value in body.items() if key not in ("required", "anyOf")}
-        fields = {
-            name: parameter
-            for (place, name), parameter in parameters.items()
-            if place in ("query", "formData") and re.fullmatch(r"[^\[\]]{1,100}", name)
-        }
-        beside: Schema = {}
-        if required := [name for name, field in fields.items() if is_true(field.get("required"))]:
-            beside["required"] = required
-        if fields:
-            beside["properties"] = {name: self._field(field) for name, field in fields.items()}
-        if self._has_key_in_query():
-            body.pop("additionalProperties", None)
-        schema = both(body, beside)
-        return {"type": "object", **schema} if schema else None
-
-    def _field(self, parameter: dict[str, Any]) -> Schema:
-        schema = self.references.simplified(parameter.get("schema", parameter))
-        # Lists and mappings have many spellings in a query, such as a,b.
-        return {} if {"array", "object"} & set(types(schema)) or "anyOf" in schema else schema
-
-    def _has_key_in_query(self) -> bool:
-        schemes = mapping(self.data.get("components")).get("securitySchemes")
-        schemes = mapping(schemes or self.data.get("securityDefinitions"))
-        return any(mapping(scheme).get("in") == "query" for scheme in schemes.values())
-
-
-def _as_args(body: Schema) -> Schema:
-    """Only an object's fields are in `args`; for any other body it is empty."""
-    if set(types(body)) - {"object"}:
-        return {"properties": body["properties"]} if "properties" in body else {}
-    args: Schema = {
-        k: body[k] for k in ("required", "properties", "additionalProperties") if k in body
-    }
-    choices = [_as_args(choice) for choice in body.get("anyOf", ())]
-    if choices and all(choices):
-        args["anyOf"] = [both(choice, {"type": "object"}) for choice in choices]
-    return args
-
-
-def _fields_content(message: dict[str, Any]) -> dict[str, Any]:
-    for label, content in mapping(message.get("content")).items():
-        kind = label.partition(";")[0].strip().lower()
-        if is_json(kind) or kind in (FORM, MULTIPART, "*/*"):
-            return mapping(content) or {"schema": {}}
-    return {}
+        """The schema of its JSON; None if it is known to give none."""
+        responses = {str(k): v for k, v in mapping(operation.get("responses")).items()}
+        status = next((s for s in ("200", "201", "202", "2XX") if s in responses), None)
+        if not status and any(s.startswith(("1", "2", "3")) for s in responses):
+            return None
+        reply = self.references.follow(responses.get(status or ""))
+        for label, content in mapping(reply.get("content")).items():
+            if is_json(label.partition(";")[0].strip().lower()) or label == "*/*":
+                return mapping(content).get("schema") or {}
+        return None if reply.get("content") else reply.get("schema") or {}
 
 
 def _server_url(server: Any) -> str:

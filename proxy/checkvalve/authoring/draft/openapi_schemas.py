@@ -52,15 +52,6 @@ class References:
     def simplified(self, schema: Any, deepest: int = _DEEPEST) -> Schema:
         return _Simplifier(self).of(schema, deepest, _LONGEST_CHAIN)
 
-    def plain_fields(self, schema: Any) -> list[str] | None:
-        """The fields of an object that hold no object or list; None if it names no fields."""
-        properties = self.simplified(schema, 1).get("properties")
-        return properties and [
-            name
-            for name, field in properties.items()
-            if field and not {"object", "array"} & set(types(field) or ["object"])
-        ]
-
 
 def types(schema: Schema) -> list[str]:
     named = schema.get("type", [])

@@ -11,29 +11,27 @@ from checkvalve.authoring.draft.model import (
     identifier,
     is_plain_name,
     is_plural,
+    path_shape,
     selector,
     singular,
     unused,
     words,
 )
+from checkvalve.authoring.draft.watching import is_page, watched
 from checkvalve.masking.masker import Masker
 from checkvalve.policy import functions
 from checkvalve.policy.compile_expressions import UNDOING
 from checkvalve.policy.expressions import CompileError, Language
 from checkvalve.policy.routes import PARAMETER
 
-_MOST_WATCHED = 12
-_STATES = ("status", "state")
 _FETCHING = ("get", "read", "fetch", "retrieve", "describe", "show")
-# These change by themselves or never, and would make writes stale for nothing.
-_NOT_WATCHED = re.compile(r"(^|_)(id|url|uri|href|at|time|timestamp|date|count|etag|object)$")
 
 Pairing = tuple[Endpoint, list[str]]  # a read, and the expressions for its parameters
 
 
 def pair_resources(draft: Draft, reads: list[Endpoint]) -> None:
     """`reads` may have more than the draft's own."""
-    by_path = {_shape(r.path): r for r in reads if r.method == "GET"}
+    by_path = {path_shape(r.path): r for r in reads if r.method == "GET"}
     by_noun: dict[tuple[str, str], list[Endpoint]] = {}
     for read in filter(_fetches_one, reads):
         by_noun.setdefault((read.method, _noun(read)), []).append(read)
@@ -43,33 +41,38 @@ def pair_resources(draft: Draft, reads: list[Endpoint]) -> None:
         for read, values in _pairings(write, by_path, by_noun):
             if read not in names:
                 names[read] = _resource_name(read, set(names.values()))
-            write.state.setdefault(names[read], f"{names[read]}({', '.join(values)})")
+            source = f"{names[read]}({', '.join(values)})"
+            for name in write.expected:
+                if name not in write.required and selector("args", name) in values:
+                    source = f"'{name}' in args ? {source} : null"
+            write.state.setdefault(names[read], source)
             writers.setdefault(read, []).append(write)
     for read, name in names.items():
-        watch = _watched(read, writers[read])
-        draft.resources[name] = Resource(read, _params(read), watch, read.reply_fields is None)
+        watch = watched(read, writers[read], _params(read))
+        draft.resources[name] = Resource(read, _params(read), watch, not read.reply.fields)
 
 
-def _shape(path: str) -> str:
-    return PARAMETER.sub("{}", path).rstrip("/").lower()
+def _in_path(endpoint: Endpoint) -> list[str]:
+    return [name for name, _ in PARAMETER.findall(endpoint.path)]
 
 
 def _params(read: Endpoint) -> list[str]:
-    return [name for name, _ in PARAMETER.findall(read.path)] if read.is_http else read.required
+    return _in_path(read) + read.required
 
 
 def _fetches_one(read: Endpoint) -> bool:
-    if read.is_list or len(_params(read)) > functions.MOST_PARAMS:
+    params = _params(read)
+    if read.is_list or not read.gives_json or len(params) > functions.MOST_PARAMS:
         return False
-    if read.is_http:
-        return read.method == "GET" and not read.required
-    is_fetch = read.method == "mcp" and set(words(read.path)) & set(_FETCHING)
-    return bool(is_fetch and read.required and all(_is_key(read, n) for n in read.required))
+    if len(set(params)) < len(params) or not all(_is_key(read, n) for n in read.required):
+        return False
+    is_fetch = read.method == "mcp" and set(words(read.path)) & set(_FETCHING) and read.required
+    return read.method == "GET" or bool(is_fetch)
 
 
 def _is_key(endpoint: Endpoint, name: str) -> bool:
     kind = _kind(endpoint.properties.get(name))
-    is_given = name in endpoint.required and is_plain_name(name) and not Masker().hides(name)
+    is_given = name in endpoint.needs and is_plain_name(name) and not Masker().hides(name)
     return is_given and kind in ("string", "integer", "number")
 
 
@@ -80,7 +83,7 @@ def _kind(schema: Any) -> Any:
 def _nouns(read: Endpoint) -> list[str]:
     if not read.is_http:
         return ["_".join(word for word in words(read.path) if word not in _FETCHING)]
-    parts = [part for part in read.path.split("/") if part]
+    parts = [part for part in read.path.removesuffix(".json").split("/") if part]
     return [
         singular(name) if "{" in after else name
         for part, after in zip(parts, [*parts[1:], ""], strict=False)
@@ -107,32 +110,43 @@ def _pairings(
                 yield reads[0], [selector("args", key) for key in keys]
     elif write.is_http:
         if read := _read_of_path(write, by_path):
-            yield read, [selector("path", name) for name in _params(write)]
-        for name in write.required:
+            values = [selector("path", name) for name in _in_path(write)]
+            yield read, values + [selector("args", name) for name in read.required]
+        for name in write.needs:
             noun = "_".join(words(name)).removesuffix("_id")
             for other in by_noun.get(("GET", noun), ()):
-                if _is_beside(other, write, noun) and _is_key(write, name):
+                if _is_beside(other, write, noun) and _is_key(write, name) and not other.required:
                     yield other, [selector("args", name)]
 
 
 def _is_beside(read: Endpoint, write: Endpoint, noun: str) -> bool:
     """As GET /v1/charges/{id} is beside POST /v1/refunds, which names a `charge`."""
-    above, _, last = _shape(write.path).rpartition("/")
+    above, _, last = path_shape(write.path).rpartition("/")
     is_own = noun in map(singular, words(last))  # then the field is what it creates
-    is_beside = re.fullmatch(re.escape(above) + r"/[^/{]+/\{\}", _shape(read.path))
+    is_beside = re.fullmatch(re.escape(above) + r"/[^/{]+/\{\}", path_shape(read.path))
     return bool(is_beside) and "{" not in above and not is_own
 
 
 def _read_of_path(write: Endpoint, by_path: dict[str, Endpoint]) -> Endpoint | None:
     """The read of the same path, or for a verb such as /orders/{id}/cancel, of the one above."""
-    shape = _shape(write.path)
+    shape = path_shape(write.path)
     above, _, last = shape.rpartition("/")
-    if read := by_path.get(shape):
-        is_one = last == "{}" or (write.method != "POST" and read.reply_fields)
-        return read if is_one and _fetches_one(read) else None
+    if last.startswith("{}:"):  # as in /jobs/{id}:cancel
+        above, last = f"{above}/{{}}", last[3:]
+
+    def fits(read: Endpoint) -> bool:
+        return _fetches_one(read) and all(_is_key(write, name) for name in read.required)
+
+    if (own := by_path.get(shape)) and fits(own):
+        is_one = write.method in ("PUT", "PATCH") or not is_plural(last)
+        is_one |= write.method == "DELETE" and bool(own.reply.fields)
+        is_one &= write.method in ("PUT", "PATCH") or not is_page(own.reply)
+        if "{}" in last or (is_one and (own.reply.fields or write.method != "POST")):
+            return own
     read = by_path.get(above)
-    is_verb = above.endswith("{}") and "{}" not in last and not is_plural(last)
-    return read if read and is_verb and _fetches_one(read) else None
+    changes_it = write.method in ("PUT", "PATCH") or not (own or is_plural(last))
+    is_below = above.endswith("{}") and "{}" not in last
+    return read if read and is_below and changes_it and fits(read) else None
 
 
 def _resource_name(read: Endpoint, taken: set[str]) -> str:
@@ -153,22 +167,3 @@ def _is_free_in_cel(name: str, arity: int) -> bool:
     except (RuntimeError, CompileError):
         return False
     return name not in (*UNDOING, "type", "dyn")
-
-
-def _watched(read: Endpoint, writes: list[Endpoint]) -> list[str]:
-    """What the writes can set, and its status. Failing that, its plain fields."""
-    on_it = [write for write in writes if not read.is_http or write.path.startswith(read.path)]
-    set_by_writes = [name for write in on_it for name in write.properties]
-    wanted = [name for name in (*_STATES, *set_by_writes) if name not in _params(read)]
-    has = wanted if read.reply_fields is None else read.reply_fields
-    has = [
-        name
-        for name in has
-        if is_plain_name(name)
-        and not Masker().hides(name)
-        and not _NOT_WATCHED.search("_".join(words(name)))
-    ]
-    chosen = [name for name in wanted if name in has]
-    return list(dict.fromkeys(chosen + has if len(has) <= _MOST_WATCHED else chosen or has))[
-        :_MOST_WATCHED
-    ]

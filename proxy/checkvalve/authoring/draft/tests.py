@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from checkvalve.authoring.draft.model import Draft, Endpoint, Resource, selector
+from jsonschema import Draft202012Validator
+
+from checkvalve.authoring.draft.model import Draft, Endpoint, Recovery, Resource, selector
+from checkvalve.authoring.draft.openapi_schemas import mapping
 from checkvalve.authoring.draft.text import comment, entry
 from checkvalve.core.address import plain_segments
 from checkvalve.core.values import compact
 from checkvalve.policy.routes import PARAMETER, Router
-from checkvalve.policy.schemas import build_validator
 
 _LARGEST_SAMPLE = 100
 _OTHER_PROTOCOLS = ("/mcp", "/graphql", "/git-receive-pack", "/git-upload-pack")
@@ -26,6 +28,9 @@ def tests_text(draft: Draft) -> str:
     for endpoint in draft.endpoints:
         if not endpoint.is_read and _can_call(endpoint, router):
             tests.update(_of_write(draft, endpoint))
+    if draft.refuses_websockets:
+        call = {"call": "GET /socket", "headers": {"Sec-WebSocket-Key": "a"}, "expect": "blocked"}
+        tests["a WebSocket is refused"] = [call]
     lines = comment(f"Tests of {draft.api}.yaml, with made-up values. Run: checkvalve test FOLDER")
     if draft.resources:
         replies = {_request(r.read): _reply(r) for r in draft.resources.values()}
@@ -36,8 +41,16 @@ def tests_text(draft: Draft) -> str:
     return "\n".join(lines)
 
 
-def _reply(resource: Resource) -> dict[str, str]:
-    return dict.fromkeys(resource.watch, "before")
+def _reply(resource: Resource) -> dict[str, Any]:
+    reply: dict[str, Any] = {}
+    for dotted in resource.watch:
+        reply = _with(reply, dotted, "before")
+    return reply
+
+
+def _with(fields: dict[str, Any], dotted: str, value: Any) -> dict[str, Any]:
+    name, _, rest = dotted.partition(".")
+    return fields | {name: _with(mapping(fields.get(name)), rest, value) if rest else value}
 
 
 def _target(endpoint: Endpoint) -> str:
@@ -81,28 +94,103 @@ def _call(endpoint: Endpoint, args: dict[str, Any], **checks: Any) -> Step:
 
 
 def _of_write(draft: Draft, write: Endpoint) -> Iterator[Test]:
-    name, args = write.name, sample(write.schema or {"type": "object"})
+    name = write.name
+    args = sample((write.schema or {}) | {"type": "object", "required": write.needs})
     if write.required:
         yield f"{name} needs its fields", [_call(write, {}, expect="invalid")]
     if not isinstance(args, dict) or "$" in compact(args):  # the test format gives $ a meaning
         return
     for key in _naming_fields(write) if write.is_http else ():
-        args[key] = "1" if isinstance(args[key], str) else 1  # as in the paths of `upstream`
-    if write.schema and not build_validator(write.schema).is_valid(args):
+        if "enum" not in write.properties[key]:
+            args[key] = "1" if isinstance(args[key], str) else 1  # as in the paths of `upstream`
+    if not _fits(write, args):
         return
     request = _request(write)
-    if write.is_destructive:
+    if write.is_held:
         steps = [_call(write, args, action=name, expect="held"), {"sent": {request: 0}}]
         yield f"{name} waits for a person", [*steps, {"approve": "last"}, {"sent": {request: 1}}]
     else:
         steps = [_call(write, args, action=name, expect="allowed"), {"again": "replayed"}]
         yield f"{name} is sent once", [*steps, {"sent": {request: 1}}]
         yield from _of_limits(write, args)
+        if draft.hourly:
+            steps = [{"used": {"all_writes": draft.hourly}}, _call(write, args, expect="held")]
+            yield "all writes together have an hourly limit", steps
+    for dotted in write.held_fields:
+        top, _, inner = dotted.partition(".")
+        schema = write.properties.get(top, {})
+        schema = schema | {"required": [*schema.get("required", ()), inner]} if inner else schema
+        more = args | {top: sample(schema)}
+        if _fits(write, more) and (not inner or isinstance(more[top], dict)):
+            yield f"{name} holds {dotted}", [_call(write, more, expect="held")]
+            break
+    if write.reconcile and (steps := _read_back(draft, write, args, write.reconcile)):
+        yield f"{name} is found after a lost reply", steps
+    if write.undo and (steps := _undone(write, args, write.undo)):
+        yield f"{name} is undone", steps
     if write.checks_verb:
         yield f"{name} holds a destructive verb", _with_verb(draft, write, args)
     for key in write.state:
         if (resource := draft.resources[key]).watch:
             yield f"{name} is stale once its {key} has changed", _stale(write, args, resource)
+
+
+def _fits(write: Endpoint, args: dict[str, Any]) -> bool:
+    return "$" not in compact(args) and (
+        not write.schema or Draft202012Validator(write.schema).is_valid(args)
+    )
+
+
+def _sent(write: Endpoint, args: dict[str, Any], outcome: str, **keys: Any) -> list[Step]:
+    """With an approval, if it needs one."""
+    if write.is_held:
+        approval = {"approve": "last", "expect": "unknown" if outcome == "sent" else outcome}
+        return [_call(write, args, expect="held", **keys), approval]
+    return [_call(write, args, expect=outcome, **keys)]
+
+
+def _setting(write: Endpoint, args: dict[str, Any], recovery: Recovery) -> dict[str, Any] | None:
+    """A call that sets one of its fields, and none that would hold it."""
+    names = recovery.fields
+    free = [name for name in names if name not in write.held_fields]
+    more = {name: sample(write.properties.get(name)) for name in free[:1]} | args
+    is_known = more.keys() <= {*names, *write.query, *recovery.other.required}
+    is_known = is_known and None not in more.values()
+    return more if free and is_known and _fits(write, more) else None
+
+
+def _read_back(
+    draft: Draft, write: Endpoint, args: dict[str, Any], recovery: Recovery
+) -> list[Step]:
+    read = _request(recovery.other)
+    before: Any = {"id": 1}
+    after: Any = 404
+    if write.method != "DELETE" and any(r.read is recovery.other for r in draft.resources.values()):
+        if not (after := _setting(write, args, recovery)):
+            return []
+        args = after
+    elif write.method != "DELETE":
+        before, after = [], [{"id": 1} | args | recovery.stamp]
+        if recovery.place:
+            before, after = {recovery.place: before}, {recovery.place: after}
+    steps = _sent(write, args, "sent", reply="lost", changes={read: after})
+    return [{"upstream": {read: before}}, *steps, {"wait": "2s"}, {"queue": 0}]
+
+
+def _undone(write: Endpoint, args: dict[str, Any], recovery: Recovery) -> list[Step]:
+    other, request = _request(recovery.other), _request(write)
+    if not recovery.other.is_read:
+        made: dict[str, Any] = {recovery.fields[0]: 1}
+        reply = {recovery.place: made} if recovery.place else made
+        reply |= {"$status": 201} if write.is_http else {}
+        steps = [{"upstream": {other: {}}}, *_sent(write, args, "allowed", reply=reply)]
+        return [*steps, {"rollback": ["undone"]}, {"sent": {other: 1}}]
+    if not (given := _setting(write, args, recovery)):
+        return []
+    changed = {name: value for name, value in given.items() if name in recovery.fields}
+    replies = {other: dict.fromkeys(recovery.fields, "before"), request: {}}
+    steps = [{"upstream": replies}, *_sent(write, given, "allowed", changes={other: changed})]
+    return [*steps, {"rollback": ["undone"]}, {"sent": {request: 2}}]
 
 
 def _with_verb(draft: Draft, write: Endpoint, args: dict[str, Any]) -> list[Step]:
@@ -115,13 +203,13 @@ def _with_verb(draft: Draft, write: Endpoint, args: dict[str, Any]) -> list[Step
 
 def _naming_fields(write: Endpoint) -> list[str]:
     sources = " ".join(write.state.values())
-    return [name for name in write.required if f"({selector('args', name)})" in sources]
+    return [name for name in write.needs if f"({selector('args', name)})" in sources]
 
 
 def _stale(write: Endpoint, args: dict[str, Any], resource: Resource) -> list[Step]:
     read = resource.read
-    first = _call(read, {} if read.is_http else {name: args[name] for name in resource.params})
-    edit = {"edit": {_request(read): {resource.watch[0]: "after"}}}
+    first = _call(read, {name: args[name] for name in read.required})
+    edit = {"edit": {_request(read): _with({}, resource.watch[0], "after")}}
     return [first, edit, _call(write, args, expect="stale")]
 
 
@@ -129,7 +217,7 @@ def _of_limits(write: Endpoint, args: dict[str, Any]) -> Iterator[Test]:
     def at_limit(given: dict[str, Any], limit: str, used: int) -> list[Step]:
         """One call fits, and the next does not."""
         second = _call(write, given, expect="held", fired=[limit])
-        second["args"] = {**second.get("args", {}), "try": 2}  # so that it is no duplicate
+        second["headers"] = {"Authorization": "Bearer other"}  # so that it is no duplicate
         return [{"used": {limit: used}}, _call(write, given, expect="allowed"), second]
 
     name = write.name

@@ -9,6 +9,7 @@ import yaml
 
 from checkvalve.authoring.draft.model import (
     ERASING_WORDS,
+    WEBSOCKET,
     Ceiling,
     Draft,
     Endpoint,
@@ -33,6 +34,16 @@ _EXAMPLE = """\
 #     rules:
 #       - hold: args.amount > 10000
 #         reason: A refund of more than 100.00 needs a person."""
+
+_WEBSOCKET = f"""\
+  # Tune: a WebSocket's messages are not checked. To let one through, put its action above this.
+  {WEBSOCKET}:
+    match: GET /{{path...}}
+    when: "'sec-websocket-key' in headers"
+    rules:
+      - block: true
+        reason: No rule would see the messages of this WebSocket.
+"""
 
 
 def comment(text: str, indent: int = 0) -> list[str]:
@@ -110,19 +121,27 @@ def policy_text(draft: Draft) -> str:
         lines += [line for item in draft.resources.items() for line in _resource(*item)]
     if draft.endpoints:
         lines += ["", "# The first that matches is the call's action. A retry is not sent again."]
-        lines += ["actions:", *[line for e in draft.endpoints for line in ("", *_action(e))][1:]]
+        lines += ["actions:", *([_WEBSOCKET] if draft.refuses_websockets else ())]
+        lines += [line for e in draft.endpoints for line in ("", *_action(e))][1:]
     else:
         lines += ["", _EXAMPLE]
     if limits := [line for endpoint in draft.endpoints for line in _limits(endpoint)]:
-        lines += ["", "# Tune: each is at least twice the most that was seen.", "limits:", *limits]
+        why = "a guess" if draft.hourly else "at least twice the most that was seen"
+        lines += ["", f"# Tune: each is {why}. Below it, writes need no person.", "limits:"]
+        if draft.hourly:
+            lines += entry("all_writes", {"max": draft.hourly, "window": "1h", "then": "hold"}, 2)
+        lines += limits
+    if draft.endpoints:
+        lines += ["", *comment(draft.summary_text())]
     return "\n".join(lines) + "\n"
 
 
 def _resource(name: str, resource: Resource) -> Iterator[str]:
     yield f"  {flow(name)}:"
     yield from entry("read", resource.read.request, 4)
+    if resource.read.required:
+        yield from entry("args", {param: f"{{{param}}}" for param in resource.read.required}, 4)
     if not resource.read.is_http:
-        yield from entry("args", {param: f"{{{param}}}" for param in resource.params}, 4)
         yield "    # Tune: an error from this tool stops the write, unless `missing` names it."
     if resource.is_guess or not resource.watch:
         yield "    # Tune: its reply is not known. Watch the fields that a write depends on."
@@ -136,7 +155,7 @@ def _action(endpoint: Endpoint) -> Iterator[str]:
     yield from entry("match", endpoint.request, 4)
     if endpoint.method != "graphql" and endpoint.is_read != (endpoint.method in READ_METHODS):
         yield f"    effect: {'read' if endpoint.is_read else 'write'}"
-    if endpoint.schema:
+    if endpoint.schema and not (endpoint.is_read and endpoint.is_http):
         yield from entry("schema", endpoint.schema, 4)
     if endpoint.state:
         yield from entry("state", endpoint.state, 4, is_open=True)
@@ -147,11 +166,33 @@ def _action(endpoint: Endpoint) -> Iterator[str]:
         part = selector("path", endpoint.maybe_verb)
         condition = f"{part}.matches('(?i)(^|[^a-z])({_VERBS})')"
         rules.append({"hold": condition, "reason": "This path ends in a destructive verb."})
-    if endpoint.is_destructive:
-        rules.append({"hold": True, "reason": "This may be hard to undo, so it needs a person."})
+    if endpoint.held_fields:
+        reason = "This sets a field that may give access or move money, so it needs a person."
+        rules.append({"hold": _has_any(endpoint.held_fields), "reason": reason})
+    if endpoint.is_held:
+        reason = endpoint.hold or "This may be hard to undo, so it needs a person."
+        rules.append({"hold": True, "reason": reason})
         yield "    # Tune: give a condition in place of `true`, to let the harmless cases pass."
     if rules:
         yield from entry("rules", rules, 4, is_open=True)
+    for key, recovery in ("reconcile", endpoint.reconcile), ("undo", endpoint.undo):
+        if recovery:
+            yield from comment(recovery.note, 4)
+            yield from entry(key, recovery.rule, 4, is_open=True)
+
+
+def _has_any(fields: list[str]) -> str:
+    """Whatever the case of their letters, as some servers read them."""
+    groups: dict[str, list[str]] = {}
+    for dotted in fields:
+        above, _, name = dotted.rpartition(".")
+        groups.setdefault(above, []).append(name.lower())
+    conditions = []
+    for above, names in groups.items():
+        has = f"exists(f, f.lowerAscii() in {names})"
+        is_it = f"k.lowerAscii() == '{above.lower()}' && type(args[k]) == map"
+        conditions.append(f"args.exists(k, {is_it} && args[k].{has})" if above else f"args.{has}")
+    return " || ".join(conditions)
 
 
 def _ceiling_rule(endpoint: Endpoint, ceiling: Ceiling) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from checkvalve.authoring.draft.bounds import treat_alike, weighty_subject
 from checkvalve.authoring.draft.mcp_tools import reads_by_name
 from checkvalve.authoring.draft.model import (
     DESTRUCTIVE_WORDS,
@@ -25,6 +26,8 @@ from checkvalve.authoring.draft.model import (
     sounds_destructive,
     unused,
 )
+from checkvalve.authoring.draft.outline import Outline
+from checkvalve.authoring.draft.recovery import add_recovery
 from checkvalve.authoring.draft.resources import pair_resources
 from checkvalve.authoring.learn.paths import template
 from checkvalve.authoring.learn.shapes import Shape, as_number, is_amount
@@ -115,8 +118,16 @@ def learn(traffic: Iterable[Seen], bases: Mapping[str, Sequence[BaseUrl]]) -> li
 def _draft(name: str, api: _Api) -> Draft:
     origin = f"Drafted from recorded calls ({api.calls}), so it knows only what was done there."
     draft = Draft(name, list(map(as_written, api.upstreams)), origin, notes=list(api.notes))
-    draft.take(_endpoint(*key, route) for key, route in api.routes.items())
+    endpoints = [_endpoint(*key, route) for key, route in api.routes.items()]
+    treat_alike(endpoints)
+    draft.take(endpoints)
+    for endpoint in draft.endpoints:
+        if not endpoint.is_read and not endpoint.is_destructive:
+            endpoint.hold = weighty_subject(endpoint)
+        if endpoint.is_held:  # perhaps only now, for another operation's sake
+            endpoint.hourly, endpoint.ceilings = None, []
     pair_resources(draft, [endpoint for endpoint in draft.endpoints if endpoint.is_read])
+    add_recovery(draft, draft.endpoints)
     return draft
 
 
@@ -133,9 +144,11 @@ def _endpoint(method: str, path: str, route: _Route) -> Endpoint:
         endpoint.maybe_verb = last_parameter(path)
         endpoint.is_destructive = is_destructive(method, path)
         endpoint.is_list = "array" in route.reply.kinds or is_plural(path.rpartition("/")[2])
-        endpoint.reply_fields = route.reply.plain_fields or None
+        endpoint.reply = Outline(route.reply.schema())
+        endpoint.is_opaque = not route.is_readable
     if route.is_readable and route.args.fields and (not endpoint.is_read or method == "mcp"):
         endpoint.schema = route.args.schema()
+        endpoint.body = Outline(endpoint.schema)
     if endpoint.is_read:
         endpoint.is_destructive = False
         return endpoint

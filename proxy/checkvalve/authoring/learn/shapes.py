@@ -61,10 +61,6 @@ class Shape:
     def is_amount(self) -> bool:
         return self.numbers == self.count > 0
 
-    @property
-    def plain_fields(self) -> list[str]:
-        return [n for n, shape in self.fields.items() if not shape.kinds & {"object", "array"}]
-
     def schema(self) -> dict[str, Any]:
         if "any" in self.kinds or self.kinds <= {"null"}:
             return {}
