@@ -296,6 +296,7 @@ def test_the_summary_counts_what_the_policy_has(tmp_path):
 async def test_a_drafted_read_opens_no_websocket(tmp_path, api):
     run(*from_openapi(tmp_path, None), "--out", tmp_path / "out")
     rest = (tmp_path / "out" / "shop.yaml").read_text().partition(f"upstream: {SHOP}\n")[2]
+    api.records["/notes"] = {"items": []}
     with Proxy(tmp_path, {"shop": (api.url, rest)}) as proxy:
         doors = (None, proxy.about["gateway"] + "/shop"), (proxy.about["proxy"], api.url)
         for through, base in doors:

@@ -194,7 +194,7 @@ def _of_exchange(request: Request, reply: Reply, at: float) -> Iterator[Seen]:
             segments = segments[-1:]
         operations = detect(_bare_api(), segments, request, payload, Bounds()).operations
         seen = replace(seen, args=payload.inputs({"args"})["args"])
-        if is_read and not operations:
+        if not operations:
             seen = replace(seen, reply=reply_data(reply, Bounds())[0])
     if not operations:
         yield seen
