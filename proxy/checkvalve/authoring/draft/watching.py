@@ -36,8 +36,8 @@ def watched(read: Endpoint, writes: list[Endpoint], params: list[str]) -> list[s
     on_it = [w for w in writes if not w.is_http or path_shape(w.path).startswith(shape)]
     bodies = [write.body for write in on_it]
     if not read.reply.fields:  # a guess: the reply has what the writes send
-        sent = [name for body in bodies for name, f in _usable(body) if _is_steady(f, _DEEPEST)]
-        return [n for n in dict.fromkeys(["status", "state", *sent]) if n not in params][:_MOST]
+        given = [name for body in bodies for name, f in _usable(body) if _is_steady(f, _DEEPEST)]
+        return [n for n in dict.fromkeys(["status", "state", *given]) if n not in params][:_MOST]
     prefix, reply = unwrapped(read.reply, bodies)
     fields = {name: field for name, field in _usable(reply) if name not in params}
     fields = {
