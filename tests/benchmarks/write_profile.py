@@ -7,6 +7,7 @@ Neither goes by the wall clock, so other work on the machine matters little.
 import argparse
 import contextlib
 import cProfile
+import gc
 import json
 import os
 import re
@@ -48,6 +49,10 @@ def serve():
             draft.write_text(json.dumps([[list(map(_name, s)) for s in stacks], calls]))
             draft.rename(report)
 
+    def collect_garbage(*_):
+        """A signal that comes during a collection is handled here, and counts as that."""
+
+    gc.callbacks.append(collect_garbage)
     signal.signal(signal.SIGPROF, sample)
     signal.signal(signal.SIGUSR2, next_step)
     cli.main()
@@ -55,6 +60,8 @@ def serve():
 
 def _package(stack):
     """The standard library's time goes to its caller."""
+    if stack and stack[0].endswith("collect_garbage"):
+        return "garbage collection"
     return next((found[0] for name in stack if (found := _PACKAGE.search(name))), "event loop")
 
 
