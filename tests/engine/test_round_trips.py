@@ -5,7 +5,9 @@ import asyncio
 import pytest
 from aiohttp import web
 
+from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import LEASE
+from checkvalve.store.sqlite import SqliteStore
 from tests.support.proxy import message, verdict
 from tests.support.waiting import sleep
 
@@ -32,6 +34,7 @@ actions:
     reconcile:
       read: GET /refunds?charge=${state.charge.id}
       found: &equal response.body.data.filter(r, r.amount == args.amount)
+  keyed: {match: POST /refunds, when: has(args.keyed), upstream_key: Idempotency-Key}
   nearby: {match: POST /refunds, when: has(args.nearby)}
   refund:
     match: POST /refunds
@@ -135,6 +138,23 @@ def test_before_false_saves_that_read_and_still_finds_the_effect(api, agent):
     assert verdict(refund(agent, 1, unasked="k")) == "unknown"
     assert "/refunds" not in [seen.path for seen in api.requests if seen.method == "GET"]
     assert (verdict(refund(agent, 1, unasked="k")), len(api.effects)) == ("replayed", 1)
+
+
+def test_the_upstreams_key_takes_the_place_of_every_read_back(api, local_proxy):
+    agent = local_proxy.agent()
+    api.fail_next(before="drop")
+    assert [verdict(refund(agent, 1, keyed=True)) for _ in range(2)] == ["unknown", "allowed"]
+    assert asked(api) == ["POST /refunds"] * 2
+    assert len({dict(seen.headers)["Idempotency-Key"] for seen in api.requests}) == 1
+
+
+def test_a_write_with_no_state_reads_the_store_once(api, local_proxy, monkeypatch):
+    agent, reads, read = local_proxy.agent(), [], SqliteStore.read
+    refund(agent, 1, nearby=True)
+    monkeypatch.setattr(SqliteStore, "read", lambda *args: reads.append(args[1]) or read(*args))
+    assert verdict(refund(agent, 2, nearby=True)) == "allowed"
+    of_the_call = [names for names in reads if any(n.startswith("belief:") for n in names)]
+    assert [keys.loop(agent.run) in names for names in of_the_call] == [True]
 
 
 @pytest.mark.parametrize("extra", [{}, {"nearby": True}])

@@ -46,6 +46,7 @@ def authority(host: str, port: int | None) -> str:
     return name if port is None else f"{name}:{port}"
 
 
+@lru_cache(maxsize=8)  # each step of a call asks for the same path
 def plain_segments(path: str) -> Segments:
     """A path without empty or dot segments and without escapes."""
     if "%" not in path and "." not in path:

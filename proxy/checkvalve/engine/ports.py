@@ -22,6 +22,13 @@ class Response(Protocol):
     def close(self) -> None: ...
 
 
+class Buffered:
+    """A response that can say when a read would not wait, and so needs no timer."""
+
+    def has_arrived(self) -> bool:
+        raise NotImplementedError
+
+
 class Upstream(Protocol):
     async def open(self, request: Request, connect_timeout: float) -> Response:
         """Sends the request once, unless it is harmless, and waits for the reply's head."""

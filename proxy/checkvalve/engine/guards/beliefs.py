@@ -50,6 +50,7 @@ _MOST_NEARBY = 8
 _MOST_FIELDS = 200
 _LONGEST_PATH = 12
 _NEARBY_TIMEOUT = 3.0  # the read stands between the re-fetch and the send
+_JUST_ARRIVED = 0.25
 FAR = 0.02  # a read that is quicker is not worth a second commit
 
 
@@ -115,19 +116,20 @@ async def load(ctx: Context, matched: Matched, facts: Facts) -> None:
     facts.beliefs = await believed(ctx, matched, facts.fetched)
 
 
+def _places(matched: Matched, ref: Ref) -> tuple[list[str], list[str]]:
+    """The keys of the account's own belief, and of those that it may borrow."""
+    account, own, borrowed = matched.account, _own_keys(matched, ref), list[str]()
+    if ref.api == matched.call.api:
+        if account.released not in ("", matched.call.identity):
+            (borrowed if account.is_narrower else own).append(_key(matched, ref, account.released))
+        borrowed.append(_callers_key(matched, ref))
+    # Another account's read must not satisfy `must_read`, which then stops the write anyway.
+    return own, borrowed if matched.policy.resource(ref).must_read is None else []
+
+
 async def believed(ctx: Context, matched: Matched, refs: Iterable[Ref]) -> dict[Ref, Belief]:
     """The account's own beliefs. Where it has none, the run's under another credential count."""
-    account, places, beliefs = matched.account, {}, {}
-    for ref in refs:
-        own, borrowed = _own_keys(matched, ref), list[str]()
-        if ref.api == matched.call.api:
-            if account.released not in ("", matched.call.identity):
-                (borrowed if account.is_narrower else own).append(
-                    _key(matched, ref, account.released)
-                )
-            borrowed.append(_callers_key(matched, ref))
-        # Another account's read must not satisfy `must_read`, which then stops the write anyway.
-        places[ref] = own, borrowed if matched.policy.resource(ref).must_read is None else []
+    places, beliefs = {ref: _places(matched, ref) for ref in refs}, {}
     found = await read(ctx, [name for own, borrowed in places.values() for name in own + borrowed])
     for ref, (own, borrowed) in places.items():
         is_own = any(name in found for name in own)
@@ -325,14 +327,14 @@ GUARD = Guard(
 )
 
 
-def _likely_nearby(plan: Judged) -> Iterator[Ref]:
+def _likely_nearby(plan: Matched, fetched: Iterable[Any]) -> Iterator[Ref]:
     api, path = plan.api, tuple(filter(None, plan.call.path.split("/")))[:_LONGEST_PATH]
     for size in range(len(path), 0, -1):
         for (resource, listing), parts in api.resource_router.find("GET", path[:size]):
             if not listing and (params := resource.read.recognise(parts, {})) is not None:
                 yield Ref(api.name, resource.name, params, params)
     by_id = {bare(name): name for name, it in api.resources.items() if len(it.read.params) == 1}
-    for data in (plan.call.args, *plan.facts.fetched.values()):
+    for data in (plan.call.args, *fetched):
         fields = data.items() if isinstance(data, dict) else ()
         for field, value in itertools.islice(fields, _MOST_FIELDS):
             if type(value) in (str, int) and (
@@ -341,17 +343,37 @@ def _likely_nearby(plan: Judged) -> Iterator[Ref]:
                 yield Ref(api.name, name, (str(value),), (value,))
 
 
+def _nearby(plan: Matched, fetched: dict[Ref, Any]) -> list[Ref]:
+    likely, resources = _likely_nearby(plan, fetched.values()), plan.api.resources
+    refs = [ref for ref in likely if ref not in fetched and resources[ref.resource].watch]
+    return list(dict.fromkeys(refs))[:_MOST_NEARBY]
+
+
+def _looks_on_arrival(matched: Matched) -> bool:
+    """With no `state`, all that is nearby is known by then, and needs no read of its own."""
+    return not (matched.action.state or matched.call.other_readings or matched.is_large)
+
+
+def _nearby_keys(matched: Matched) -> list[str]:
+    refs = _nearby(matched, {}) if _looks_on_arrival(matched) else []
+    return [name for ref in refs for names in _places(matched, ref) for name in names]
+
+
+def _had_none_nearby(ctx: Context, plan: Judged, tx: Transaction) -> bool:
+    """The call's first read of the store found no such belief, and it has not waited since."""
+    if not _looks_on_arrival(plan) or tx.before.version or ctx.local(_Unsaved):
+        return False
+    has_any = any(entry and key.startswith(keys.belief("")) for key, entry in plan.stored.items())
+    return not has_any and ctx.store.now() - plan.call.time < _JUST_ARRIVED
+
+
 async def _read_nearby(ctx: Context, plan: Judged, tx: Transaction) -> None:
-    resources, before = plan.api.resources, Facts(0)
-    refs = [
-        r
-        for r in _likely_nearby(plan)
-        if r not in plan.facts.fetched and resources[r.resource].watch
-    ]
-    if not refs:
+    if _had_none_nearby(ctx, plan, tx):
         return
-    known = await believed(ctx, plan, list(dict.fromkeys(refs))[:_MOST_NEARBY])
-    if known and await locks.outwait_lingering(ctx, map(keys.resource_name, known)):
+    if not (known := await believed(ctx, plan, _nearby(plan, plan.facts.fetched))):
+        return
+    resources, before = plan.api.resources, Facts(0)
+    if await locks.outwait_lingering(ctx, map(keys.resource_name, known)):
         known = await believed(ctx, plan, known)
     with contextlib.suppress(Refusal, TimeoutError, *FAILURES):
         async with asyncio.timeout(_NEARBY_TIMEOUT):
@@ -378,6 +400,7 @@ async def _move_nearby(ctx: Context, sent: Committed, result: Result) -> None:
 
 NEARBY_GUARD = Guard(
     lambda policy, api, action, effect: effect == "write" and api.resources,
+    keys=_nearby_keys,
     commit=_read_nearby,
     settle=_move_nearby,
 )

@@ -54,17 +54,16 @@ class History(Struct):
 
     def after(self, new: Answered, window: float) -> "History":
         streaks: list[tuple[int, float]] = []
-        is_patient = new.answer.startswith(_PATIENT)
+        is_patient, answer = new.answer.startswith(_PATIENT), new.answer.lstrip(_PATIENT)
         for back, earlier in enumerate(reversed(self.seen)):
             count, since = self.streaks[back] if back < len(self.streaks) else (0, 0)
-            is_same = earlier.answer.lstrip(_PATIENT) == new.answer.lstrip(_PATIENT)
-            if is_patient or earlier.call != new.call or not is_same:
+            if is_patient or earlier.call != new.call or earlier.answer.lstrip(_PATIENT) != answer:
                 streaks.append((0, 0))
             elif count and new.at - since <= window:
                 streaks.append((count + 1, since))
             else:
                 streaks.append((1, earlier.at))
-            is_patient &= earlier.answer.startswith(_PATIENT)
+            is_patient = is_patient and earlier.answer.startswith(_PATIENT)
         return History(new.at, [*self.seen, new][-LONGEST_CYCLE:], streaks)
 
     def cycle_with(self, call: str, rule: Loops, now: float) -> tuple[list[Answered], int] | None:
@@ -118,9 +117,9 @@ def note(
     call, history, newest = matched.call, _history(ctx, matched), ctx.local(_Newest)
     name = call.fingerprint[:16]
     # Parallel calls are no loop: this one started before the previous equal call was answered.
-    if any(seen.call == name and seen.at > arrived_at for seen in history.seen):
+    last = max([seen.at for seen in history.seen if seen.call == name], default=arrived_at)
+    if last > arrived_at:
         return []
-    last = max((seen.at for seen in history.seen if seen.call == name), default=arrived_at)
     answer = _PATIENT + answer if arrived_at - last >= pause else answer
     label = call.action or call.operation or f"{call.method} {matched.redactor.url(call.path)}"
     new = Answered(name, answer, matched.is_write, str(label)[:60], ctx.store.now())

@@ -13,6 +13,7 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.guards.registry import guards_for
 from checkvalve.engine.request.routing import Route
 from checkvalve.engine.stages import Matched, ResourceView
+from checkvalve.engine.state.accounts import Account
 from checkvalve.policy.model import Action, Outcome, Policy
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.routes import READ_METHODS
@@ -22,6 +23,7 @@ from checkvalve.wire.protocols.base import PLAIN, Message
 
 # The main reading with the others attached, and what is to be said of the request as a whole.
 _Match = tuple[Call, Action, Message, list[ResourceView]]
+_NOBODY = Account()
 
 
 class RequestSource(Protocol):
@@ -70,7 +72,7 @@ class SentRequest:
 
 
 def _is_odd(path: str) -> bool:
-    return any(mark in path for mark in ("%", ";", "\\", ".."))
+    return "%" in path or ";" in path or "\\" in path or ".." in path
 
 
 def only_action(request: Request, route: Route) -> Action | None:
@@ -91,7 +93,9 @@ class Matcher:
         self._policy, self._api, self._base = policy, route.api, route.base
         self._source, self._payload = source, payload
 
-    def match(self, call: Call, message: Message, *, websocket: bool = False) -> Matched:
+    def match(
+        self, call: Call, message: Message, account: Account = _NOBODY, *, websocket: bool = False
+    ) -> Matched:
         """One enforced operation or reading is enough for the whole request to be enforced."""
         call, action, message, views = self._match(call, message)
         calls = [call, *call.other_readings]
@@ -106,6 +110,7 @@ class Matcher:
             action=action,
             payload=self._payload,
             message=message,
+            account=account,
             views=views,
             guards=guards_for(self._policy, call),
             is_websocket=websocket,

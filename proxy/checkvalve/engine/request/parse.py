@@ -19,7 +19,6 @@ from checkvalve.engine.request.identity import fingerprints, identify
 from checkvalve.engine.request.matching import Matcher, SentRequest, only_action
 from checkvalve.engine.request.routing import Route, find_route
 from checkvalve.engine.stages import Matched
-from checkvalve.engine.state.accounts import Account
 from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import KEEP_MARGIN, Record
 from checkvalve.engine.state.runs import run_facts
@@ -84,7 +83,7 @@ async def parse(
         matcher = Matcher(policy, route, SentRequest(payload), payload)
         matched = await compute(
             payload.is_large,
-            lambda: _named(matcher.match(call, message, websocket=websocket), account),
+            lambda: _named(matcher.match(call, message, account, websocket=websocket)),
         )
         if not (call.memory_from or earlier):
             child_runs.watch_customers(ctx, matched.call)
@@ -114,8 +113,7 @@ async def parse(
     return replace(matched, outage=outage)
 
 
-def _named(matched: Matched, account: Account) -> Matched:
-    matched = replace(matched, account=account)
+def _named(matched: Matched) -> Matched:
     try:
         matched.call.fingerprint, names = fingerprints(matched)
     except Unreadable:

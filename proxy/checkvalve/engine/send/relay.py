@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER, Reply, media_type
 from checkvalve.core.verdicts import Refusal, Verdict
-from checkvalve.engine.ports import Broken, Client, Response
+from checkvalve.engine.ports import Broken, Buffered, Client, Response
 from checkvalve.engine.upstream.exchanges import CANCELLED, LOOK_EVERY
 from checkvalve.wire.dialects import render
 from checkvalve.wire.protocols.base import PLAIN, Message, Watcher
@@ -88,6 +88,8 @@ class Relay:
         return Reply(self.head.status, self.head.headers, b"".join(self._kept), self.head.reason)
 
     async def _next_piece(self) -> bytes:
+        if isinstance(self._response, Buffered) and self._response.has_arrived():
+            return await self._response.read()
         left = self._timeout
         while left > 0:
             step = min(left, LOOK_EVERY) if self._give_up else left

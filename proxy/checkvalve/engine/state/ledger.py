@@ -137,10 +137,12 @@ def _given_up(old: Record, new: Record) -> Iterator[Op]:
 
 
 def _locks_and_queues(old: Record, new: Record, retention: float) -> Iterator[Op]:
-    yield from (
-        Put(keys.lock(name), new.id.encode()) for name in new.locks if name not in old.locks
-    )
-    yield from (Delete(keys.lock(name)) for name in old.locks if name not in new.locks)
+    if new.locks != old.locks:
+        taken = (name for name in new.locks if name not in old.locks)
+        yield from (Put(keys.lock(name), new.id.encode()) for name in taken)
+        yield from (Delete(keys.lock(name)) for name in old.locks if name not in new.locks)
+    if not (new.resources or old.resources):
+        return
     for name in new.waits_for:
         if name not in old.waits_for or new.keep != old.keep:
             yield Index(keys.waiters(name), new.id, -new.created_at)

@@ -116,8 +116,8 @@ class GatewayClient(HttpClient):
             return reply
         if self._call.origin not in self._warned and not self._is_metadata:
             self._unsearched = reply.headers
-        headers = Headers((n, self._header(n.lower(), v)) for n, v in reply.headers.items())
-        return replace(reply, headers=headers)
+        headers = Headers([(n, self._header(n.lower(), v)) for n, v in reply.headers.items()])
+        return Reply(reply.status, headers, reply.body, reply.reason)
 
     def _in_metadata(self, value: Any, field: str = "") -> Any:
         if isinstance(value, dict):

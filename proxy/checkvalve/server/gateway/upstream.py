@@ -19,7 +19,7 @@ from yarl import URL
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.core.http import Headers, Reply, Request, end_to_end
 from checkvalve.core.proxies import Proxies
-from checkvalve.engine.ports import Broken, NotSent
+from checkvalve.engine.ports import Broken, Buffered, NotSent
 from checkvalve.server.capacity.reply_memory import SMALL_REPLY, reply_space
 from checkvalve.server.gateway.aiohttp_private import send_headers_unchanged
 from checkvalve.server.gateway.pool import Host, Lent, Pool
@@ -70,7 +70,7 @@ def _loaded(extra_ca: str | None, cert: str, key: str, _written: object) -> ssl.
 
 def wire_headers(raw: tuple[tuple[bytes, bytes], ...]) -> Headers:
     """With each name spelt as it was sent."""
-    return end_to_end((n.decode("latin-1"), v.decode(errors="surrogateescape")) for n, v in raw)
+    return end_to_end([(n.decode("latin-1"), v.decode(errors="surrogateescape")) for n, v in raw])
 
 
 def _rejection(error: BaseException | None) -> str:
@@ -179,12 +179,15 @@ async def _unframed(request: aiohttp.ClientRequest, handler: Any) -> Any:
     return await _once(request, handler)
 
 
-class _Response:
+class _Response(Buffered):
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
         headers = wire_headers(response.raw_headers)
         self.head = Reply(response.status, headers, reason=response.reason)
         self._size = 0
+
+    def has_arrived(self) -> bool:
+        return self._response.content.is_eof()
 
     async def read(self) -> bytes:
         content = self._response.content
