@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import socket
 from collections import Counter
 from typing import Any
@@ -23,6 +22,7 @@ from checkvalve.server.capacity.connections import OpenConnections
 from checkvalve.server.gateway.handler import Gateway
 from checkvalve.server.gateway.http_server import HttpServer
 from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
+from checkvalve.server.process.garbage import start_collecting
 from checkvalve.server.process.listeners import make_room
 from checkvalve.server.stdio.door import StdioDoor
 from checkvalve.server.telemetry.calls import Spans, log_call, wants_spans
@@ -82,8 +82,7 @@ class Node:
         self.recovery = Recovery(self.engine)
         self.recovery.start()
         await self._listen(stack, sockets, note_secret)
-        gc.freeze()  # what start-up loaded need not be searched for garbage again
-        gc.enable()
+        start_collecting()
 
     def _observe(self, stack: contextlib.AsyncExitStack) -> None:
         observers = self.engine.observers

@@ -13,6 +13,7 @@ from checkvalve import logs
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.home import Home
 from checkvalve.server.process.children import Parent
+from checkvalve.server.process.garbage import start_collecting
 
 _LAST_REPLIES = 0.2  # for the interceptor to pass on what the gateway has just written
 
@@ -29,8 +30,7 @@ async def _interceptor(parent: Parent) -> None:
             home.write(home.ca, certificate, 0o644)
     config["ca_folder"] = str(home.ca_folder)
     server, reroute = await interceptor.start(config, sockets["proxy"])
-    gc.freeze()
-    gc.enable()
+    start_collecting()
     await parent.obey({"guard": reroute.guard})
     server.close()
     await parent.until_gone()

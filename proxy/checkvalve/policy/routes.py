@@ -164,7 +164,9 @@ class Router(Generic[T]):
                 for at, kind, glob, target in self._globs
                 if kind == protocol and glob.match(name)
             ]
-        return [(target, params) for _, target, params in sorted(found, key=lambda entry: entry[0])]
+        if len(found) > 1:
+            found.sort(key=lambda entry: entry[0])
+        return [(target, params) for _, target, params in found]
 
     def _by_path(self, method: str, segments: Segments) -> list[tuple[int, T, dict[str, str]]]:
         nodes = [self._root]

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import json
 import os
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,16 +24,28 @@ _SALT_SIZE = 24
 _NONCE = bytes(12)  # each value has a key of its own, so the nonce need not vary
 
 
+def _keyed(key: bytes) -> Callable[[bytes], bytes]:
+    """HMAC-SHA256. The key is set up once, as that takes longer than a short text does."""
+    prepared = hmac.new(key, digestmod="sha256")
+
+    def digest(text: bytes) -> bytes:
+        mac = prepared.copy()
+        mac.update(text)
+        return mac.digest()
+
+    return digest
+
+
 class Vault:
     def __init__(self, secret: str) -> None:
         root = hashlib.scrypt(os.fsencode(secret), salt=b"checkvalve", n=2**13, r=8, p=1, dklen=96)
-        self._sealing, self._naming = root[:32], root[32:64]
-        self._signing = hmac.digest(self._sealing, b"the event log", "sha256")
+        self._sealing, self._naming = _keyed(root[:32]), _keyed(root[32:64])
+        self._signing = self._sealing(b"the event log")
         self._check = hashlib.sha256(root[64:]).hexdigest().encode()
 
     def name(self, *parts: Any) -> str:
         """A digest that says nothing about a credential to one who lacks the key."""
-        return hmac.digest(self._naming, canonical(parts).encode(), "sha256").hex()[:40]
+        return self._naming(canonical(parts).encode()).hex()[:40]
 
     def seal(self, key: str, data: Any, body: bytes = b"") -> bytes:
         """Bound to the store key, so that one sealed value cannot stand in for another."""
@@ -58,7 +71,7 @@ class Vault:
         return msgspec.convert(self.open(key, entry.value)[0], kind)
 
     def _cipher(self, salt: bytes) -> AESGCM:
-        return AESGCM(hmac.digest(self._sealing, salt, "sha256"))
+        return AESGCM(self._sealing(salt))
 
     def signer(self) -> Signer:
         return Signer(self._signing)

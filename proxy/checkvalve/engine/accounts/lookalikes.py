@@ -9,6 +9,7 @@ An earlier call on those lists is
 """
 
 import asyncio
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -49,10 +50,15 @@ class Found(NamedTuple):
     ops: list[Op]  # put this call on the lists, unless they have changed meanwhile
 
 
-def keys_of(matched: Matched) -> list[str]:
+def keys_of(matched: Matched) -> tuple[str, ...]:
     account, content = matched.account, matched.names.content
-    owners = [[account.run, matched.call.agent], *filter(None, [account.claimed])]
-    return [keys.lookalikes(digest(owner, content)) for owner in owners] if content else []
+    return _lists(account.run, matched.call.agent, account.claimed, content) if content else ()
+
+
+@functools.lru_cache(maxsize=256)  # a call asks three times
+def _lists(run: str, agent: str, claimed: str, content: str) -> tuple[str, ...]:
+    owners = [[run, agent], *filter(None, [claimed])]
+    return tuple(keys.lookalikes(digest(owner, content)) for owner in owners)
 
 
 async def find(

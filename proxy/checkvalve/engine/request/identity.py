@@ -5,7 +5,6 @@ a JWT claims is kept apart from that, as anyone can write one: see `accounts.loo
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from checkvalve.core.address import plain_segments
@@ -61,6 +60,7 @@ async def identify(
     is_issued = known != parts
     in_params = bool(given) and given[0][0].lower() in TOKEN_PARAMS and given[0][0] not in headers
     claimed = _replaced(parts, claims) if claims else parts
+    run = await ctx.runs.name(caller, identity if is_issued else as_released)
     account = Account(
         as_released,
         is_narrower,
@@ -68,10 +68,10 @@ async def identify(
         name(claimed) if claimed != parts else identity if is_issued and in_params else "",
         name(chosen) if chosen else "",
         in_params,
-        token=name(*tokens) if is_issued and len(tokens) == 1 else "",
+        await ctx.runs.name(caller, ""),
+        name(*tokens) if is_issued and len(tokens) == 1 else "",
     )
-    run = await ctx.runs.name(caller, identity if is_issued else as_released)
-    return identity, run, replace(account, run=await ctx.runs.name(caller, "")), outage
+    return identity, run, account, outage
 
 
 def _as_bearer(value: Any) -> Any:

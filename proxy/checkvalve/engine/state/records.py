@@ -8,7 +8,7 @@ from msgspec import Struct
 from checkvalve.core import codec
 from checkvalve.core.errors import StoreError
 from checkvalve.core.lifecycle import QUEUED, State
-from checkvalve.core.values import Redacted, compact
+from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Machine
 from checkvalve.eventlog import events
 from checkvalve.eventlog.events import CallEvent
@@ -121,7 +121,8 @@ class Record(Struct, omit_defaults=True, forbid_unknown_fields=True):
     def encode(self) -> bytes:
         fields = {name: value for name, value in codec.plain(self).items() if value}
         fields.pop("version", None)
-        return compact({**fields, "format": FORMAT}).encode()
+        fields["format"] = FORMAT
+        return codec.encode(fields)
 
     @staticmethod
     def decode(entry: Entry) -> "Record":
