@@ -19,6 +19,9 @@ _LAST_REPLIES = 0.2  # for the interceptor to pass on what the gateway has just 
 
 
 async def _interceptor(parent: Parent) -> None:
+    from checkvalve.server.proxy import few_addons
+
+    few_addons.skip_the_others()
     from checkvalve.server.proxy import interceptor
 
     config, sockets = await parent.connect()
