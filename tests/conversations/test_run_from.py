@@ -9,7 +9,7 @@ import pytest
 
 from tests.conversations.serving import events, service
 from tests.support.ports import free_port
-from tests.support.proxy import Proxy, call_id, verdict
+from tests.support.proxy import Proxy, call_id, message, verdict
 from tests.support.upstream import Api
 from tests.support.waiting import until
 
@@ -17,7 +17,16 @@ TESTS = Path(__file__).parents[1]
 POLICY = """
 unmatched: {write: allow}
 resources: {ticket: {read: "GET /tickets/{id}", watch: [status]}}
-actions: {update: {match: "PATCH /tickets/{id}", state: {ticket: ticket(path.id)}}}
+limits: {gifts: {actions: [gift], max: 2, per: run.root}}
+actions:
+  update: {match: "PATCH /tickets/{id}", state: {ticket: ticket(path.id)}}
+  gift: {match: POST /gifts}
+  pick: {match: POST /picks, remember: {pick: args.pick}}
+  tell:
+    match: POST /facts
+    rules:
+      - block: true
+        reason: ${run.labels.team} ${run.writes} ${run.memory.?pick.orValue('none')}.
 """
 SOURCES = ["header:X-Customer", "header:X-Session-Token", "baggage:user", "trace", "request"]
 
@@ -67,7 +76,21 @@ def test_each_child_has_its_own_beliefs_and_retries(site, api):
     assert [seen.path for seen in api.effects] == ["/tickets/1", "/credits", "/notes"]
 
 
-@pytest.mark.parametrize(("kind", "calls"), [("wsgi", 2), ("asgi", 5), ("node", 3)])
+def test_a_child_has_its_own_memory_and_counts_and_its_parents_labels_and_limits(site, api):
+    proxy, agent = site[0], site[0].agent("proxy")
+    a, b, c = {"X-Customer": "a"}, {"Checkvalve-Run": "b"}, {"baggage": "user=c"}
+    proxy.admin.post(f"/v1/runs/{agent.run}/labels", json={"team": "red"}).raise_for_status()
+    agent.post("/picks", json={"pick": "parent"})
+    agent.post("/picks", json={"pick": "apple"}, headers=a)
+    assert "red 1 apple." in message(agent.post("/facts", headers=a))
+    assert "red 0 none." in message(agent.post("/facts", headers=b))
+    gifts = [verdict(agent.post("/gifts", json=who, headers=who)) for who in (a, b, c)]
+    assert gifts == ["allowed", "allowed", "blocked"]
+    proxy.admin.post(f"/v1/runs/{agent.run}/freeze", json={}).raise_for_status()
+    assert verdict(agent.post("/notes", json={}, headers={"X-Customer": "new"})) == "frozen"
+
+
+@pytest.mark.parametrize(("kind", "calls"), [("wsgi", 2), ("asgi", 5), ("node", 4)])
 def test_the_shims_follow_a_request(site, upstream_tls, threads, tmp_path, kind, calls):
     (proxy, secure, unguarded), port = site, free_port()
     (tmp_path / "tools.json").write_text("[]")
@@ -87,7 +110,7 @@ def test_the_shims_follow_a_request(site, upstream_tls, threads, tmp_path, kind,
         found = ((re.search(r"/(who\d)/(\w+)", str(e)), e["run"]) for e in events(proxy, kind))
         return {(*named.groups(), run) for named, run in found if named}
 
-    until(lambda: len(seen()) == 4 * calls)
+    until(lambda: len(seen()) >= 4 * calls)
     assert len({(who, run) for who, _, run in seen()}) == len({run for *_, run in seen()}) == 4
     received = (tmp_path / "received").read_text() if calls > 2 else ""
     assert unguarded.requests

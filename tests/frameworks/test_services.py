@@ -22,6 +22,7 @@ from tests.support.waiting import until
 
 PAIRS = 10
 POLICY = """
+holds: {wait: 0s}
 resources: {ticket: {read: "GET /tickets/{id}", watch: [status]}}
 actions:
   update: {match: "PATCH /tickets/{id}", state: {ticket: ticket(path.id)}}
@@ -31,19 +32,16 @@ actions:
   note: {match: POST /notes, undo: {send: "DELETE /notes/${args.text}"}}
   remind: {match: POST /reminders, loops: {then: freeze}}
 """
-GEMINI = """
-transcript: gemini
-actions: {generate: {match: "POST /{rest...}", model: "''"}}
-"""
 
 
 @pytest.fixture(scope="module", params=["--run-from=request"])
 def guard(request, shared_api, tmp_path_factory):
     with Model(script) as openai, Model(script) as anthropic, Model(script) as gemini:
         models = {"openai": openai.url, "anthropic": anthropic.url, "gemini": gemini.url}
-        args = [request.param, "--unknown-hosts=block", "--pack=openai", "--pack=anthropic"]
+        args = [request.param, "--unknown-hosts=block", *(f"--pack={pack}" for pack in models)]
         args += [f"--upstream=openai={openai.url}/v1", f"--upstream=anthropic={anthropic.url}"]
-        policies = {"helpdesk": (shared_api.url, POLICY), "gemini": (gemini.url, GEMINI)}
+        args += [f"--upstream=gemini={gemini.url}"]
+        policies = {"helpdesk": (shared_api.url, POLICY)}
         with Proxy(tmp_path_factory.mktemp("services"), policies, *args) as proxy:
             yield proxy, models
 

@@ -78,10 +78,6 @@ def _takes(original: Any) -> Any:
     return take
 
 
-def _loads_wsgi(original: Any) -> Any:
-    return lambda self: _takes(original(self))
-
-
 def _run_as(name: str, work: Any, /, *args: Any, **kwargs: Any) -> Any:
     token = _current.set(name)
     try:
@@ -226,14 +222,25 @@ _HTTPX = [
     _wrap("HTTPTransport.handle_request", _httpx_sends),
     _wrap("AsyncHTTPTransport.handle_async_request", _httpx_sends_async),
 ]
+_UVICORN = [_wrap("RequestResponseCycle.run_asgi", _takes_async)]
+# Each wraps a step that is taken once for a request. The application itself is left as it is,
+# since servers tell from its type how to call it.
 MENDS = {
     "uvicorn.middleware.proxy_headers": [_wrap("ProxyHeadersMiddleware.__call__", _takes_async)],
-    "hypercorn.app_wrappers": [_wrap("ASGIWrapper.__call__", _takes_async)],
+    "uvicorn.protocols.http.h11_impl": _UVICORN,
+    "uvicorn.protocols.http.httptools_impl": _UVICORN,
+    "hypercorn.app_wrappers": [
+        _wrap(f"{kind}Wrapper.__call__", _takes_async) for kind in ("ASGI", "WSGI")
+    ],
+    "daphne.server": [_wrap("Server.create_application", _takes)],
     "starlette.applications": [_wrap("Starlette.__call__", _takes_async)],
     "django.core.handlers.asgi": [_wrap("ASGIHandler.__call__", _takes_async)],
     "aiohttp.web_app": [_wrap("Application._handle", _takes_async)],
     "http.server": [_wrap("BaseHTTPRequestHandler.parse_request", _takes)],
-    "gunicorn.app.base": [_wrap("BaseApplication.wsgi", _loads_wsgi)],
+    "gunicorn.http.wsgi": [_wrap("create", _takes)],
+    "gunicorn.asgi.protocol": [
+        _wrap(f"ASGIProtocol._handle_{kind}_request", _takes_async) for kind in ("http", "http2")
+    ],
     "waitress.task": [_wrap("WSGITask.execute", _takes)],
     "flask.app": [_wrap("Flask.wsgi_app", _takes)],
     "django.core.handlers.wsgi": [_wrap("WSGIHandler.__call__", _takes)],

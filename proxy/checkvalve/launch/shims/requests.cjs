@@ -8,6 +8,7 @@ const { randomBytes } = require("node:crypto");
 const channels = require("node:diagnostics_channel");
 const fs = require("node:fs");
 const http = require("node:http");
+const Module = require("node:module");
 const net = require("node:net");
 const path = require("node:path");
 
@@ -54,7 +55,25 @@ function stampedLine(line) {
   }
 }
 
+// A full pool of undici's queues a call, and later starts it from whichever call ends first.
+function keepNamesInQueue({ prototype }) {
+  const names = new WeakMap();
+  const dispatch = prototype.dispatch;
+  prototype.dispatch = function (options, handler) {
+    if (Object(handler) !== handler) return dispatch.call(this, options, handler);
+    if (!names.has(handler)) names.set(handler, current.getStore());
+    return current.run(names.get(handler), () => dispatch.call(this, options, handler));
+  };
+}
+
 if (steering.stamped) {
+  const load = Module.prototype.load;
+  Module.prototype.load = function (file) {
+    const result = load.apply(this, arguments);
+    if (/\/undici\/lib\/(dispatcher\/)?dispatcher-base\.js$/.test(file)) keepNamesInQueue(this.exports);
+    return result;
+  };
+
   const emit = net.Server.prototype.emit;
   net.Server.prototype.emit = function (event, ...args) {
     if (!["request", "stream", "checkContinue"].includes(event)) return emit.call(this, event, ...args);
