@@ -52,6 +52,9 @@ def cases(operation, count, seconds):
 def line(operation, case):
     # Random ids, such as `..`, would test the reading of paths, and not the draft.
     case.path_parameters = dict.fromkeys(case.path_parameters or (), "17")
+    # For */* it would label JSON as a picture, say. A client says what it sends.
+    if any(body.media_type == "*/*" for body in operation.body) and case.media_type:
+        case.media_type = "application/json"
     given = case.as_transport_kwargs(base_url="http://127.0.0.1")
     parts = {k: given.get(k) for k in ("method", "url", "params", "data", "json", "files")}
     label = {k: v for k, v in given["headers"].items() if k.lower() == "content-type"}

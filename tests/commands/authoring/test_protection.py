@@ -37,6 +37,10 @@ SPEC = thing(replicas=NUMBER, restartedAt=TEXT)
 APP = thing(kind=TEXT, region=TEXT, spec=SPEC)
 DESK = thing(sid=TEXT, friendly_name=TEXT, date_updated=TEXT, current_size=NUMBER)
 FILE = thing(sha=TEXT, content=TEXT)
+PORT = {"type": "string", "format": "int-or-string"}
+SERVICE = thing(apiVersion=TEXT, metadata=thing(name=TEXT, creationTimestamp=WHEN), port=PORT)
+DRY_RUN = {"name": "dryRun", "in": "query", "schema": TEXT}
+FLAG = {"name": "all", "in": "query", "schema": {"type": "boolean"}}
 FORM = "application/x-www-form-urlencoded"
 PATHS = {
     "/notes": {
@@ -70,6 +74,23 @@ PATHS = {
     "/orders": {"post": operation(thing("price", price=NUMBER))},
     "/emails": {"post": operation(thing(to=TEXT), thing(id=NUMBER))},
     "/emails/{id}": {"delete": {}},
+    "/hooks/{id}/config": {"patch": {}},
+    "/payment_intents/{id}/confirm": {"post": {}},
+    "/customers/{id}/bank_accounts": {"post": {}},
+    "/teams": {"post": operation(thing(role=TEXT), label="*/*")},
+    "/phones/{phone_number}": {
+        "get": operation(gives=thing(number=TEXT, name=TEXT, voice_url=TEXT, self_url=TEXT)),
+        "patch": operation(thing(name=TEXT, voice_url=TEXT), label="application/merge-patch+json"),
+    },
+    "/services": {
+        "post": operation(SERVICE, SERVICE, "*/*", parameters=[DRY_RUN]),
+    },
+    "/services/{name}": {"delete": {}},
+    "/motd": {"get": {"responses": {"200": {"content": {"text/plain": {}}}}}, "put": {}},
+    "/stars/{id}": {"get": {"responses": {"204": {}, "404": {}}}, "put": {}},
+    "/topics": {"get": operation(gives=many(TEXT)), "put": operation(many(TEXT))},
+    "/pins": {"get": operation(gives=many(NOTE)), "put": operation(many(NUMBER))},
+    "/notes/search": {"post": operation(parameters=[FLAG])},
 }
 TOOL_NOTE = thing(id=NUMBER, title=TEXT, body=TEXT)
 TOOLS = [
@@ -172,6 +193,43 @@ a field that gives access or names money is held:
   - {call: PATCH /users/7, json: {name: a}}
   - {call: PATCH /users/7, json: {Role: admin}, expect: held}
   - {call: POST /orders, json: {price: 1}, expect: held}
+what is below access, completes a payment or redirects one is held:
+  - {call: PATCH /hooks/7/config, expect: held}
+  - {call: POST /payment_intents/7/confirm, expect: held}
+  - {call: POST /customers/7/bank_accounts, expect: held}
+a field that gives access cannot hide in another format:
+  - {call: POST /teams, text: "role: admin", headers: {Content-Type: text/yaml}, expect: held}
+what real clients send beyond the description:
+  - {call: POST /services, json: {port: 80, metadata: {creationTimestamp: null}}}
+  - {call: POST /services, json: {port: true}, expect: invalid}
+  - upstream: {GET /phones/7: {}}
+  - {call: PATCH /phones/7, json: {name: null}}
+  - call: POST /notes/search?all=True
+  - call: POST /notes/search?all=1
+a link is watched only if a write sets it:
+  - upstream: {GET /phones/7: {number: a, voice_url: a, self_url: a}}
+  - call: GET /phones/7
+  - edit: {GET /phones/7: {number: b, self_url: b}}
+  - {call: PATCH /phones/7, json: {name: a}}
+  - edit: {GET /phones/7: {voice_url: b}}
+  - {call: PATCH /phones/7, json: {name: b}, expect: stale}
+a reply with no fields is compared whole:
+  - upstream: {GET /motd: {$text: a}, GET /stars/7: 204, GET /topics: [a]}
+  - call: GET /motd
+  - call: GET /stars/7
+  - call: GET /topics
+  - {call: PUT /topics, json: [c]}
+  - call: PUT /stars/7
+  - upstream: {GET /motd: {$text: b}, GET /stars/7: 404, GET /topics: [a, b]}
+  - {call: PUT /motd, text: c, expect: stale}
+  - {call: PUT /stars/7, json: {a: 1}, expect: stale}
+  - {call: PUT /topics, json: [d], expect: stale}
+a create is undone by the name in its metadata, but a dry run is not:
+  - upstream: {DELETE /services/a: {}, DELETE /services/b: {}}
+  - {call: POST /services, json: {port: 1}, reply: {metadata: {name: a}}}
+  - {call: "POST /services?dryRun=All", json: {port: 2}, reply: {metadata: {name: b}}}
+  - rollback: [irreversible, undone]
+  - sent: {DELETE /services/a: 1, DELETE /services/b: 0}
 a mail has no undo:
   - {call: POST /emails, json: {to: a}, reply: {id: 1}}
   - rollback: [irreversible]
@@ -289,8 +347,9 @@ def test_the_summary_counts_what_the_policy_has(tmp_path):
     counts = [sum(key in action for action in actions) for key in ("state", "reconcile", "undo")]
     writes = api["writes"]
     assert [writes["refetch"], writes["read_back"], writes["undo"]] == counts and all(counts)
-    assert writes["held"] + writes["limited"] == writes["total"] == 22
-    assert "# Writes: 22." in text and "Writes: 22." in run(*command, "--out", tmp_path / "b")
+    assert writes["held"] + writes["limited"] == writes["total"] == 34
+    assert text.count("# Tune: no re-fetch") == text.count("# Tune: if this only reads") == 1
+    assert "# Writes: 34." in text and "Writes: 34." in run(*command, "--out", tmp_path / "b")
 
 
 async def test_a_drafted_read_opens_no_websocket(tmp_path, api):

@@ -22,17 +22,17 @@ _ACCESS = frozenset(
     {"role", "permission", "privilege", "grant", "acl", "access", "admin", "collaborator", "member"}
     | {"membership", "invite", "invitation", "owner", "ownership", "share", "impersonate", "policy"}
     | {"key", "apikey", "token", "secret", "password", "credential", "hook", "webhook"}
-    | {
-        "rolebinding",
-        "clusterrole",
-        "clusterrolebinding",
-        "serviceaccount",
-        "protection",
-        "ruleset",
-    }
+    | {"rolebinding", "clusterrole", "clusterrolebinding", "serviceaccount"}
+    | {"protection", "ruleset"}
 )
+# All that is below one of these is about access too, as /hooks/{id}/config is.
+_ACCESS_ABOVE = {"role", "permission", "protection", "secret", "hook", "webhook", "token"}
+_ACCESS_ABOVE |= {"membership"}
+# Below a payment, these are what makes it happen.
+_COMPLETING = {"confirm", "approve", "authorize", "finalize", "complete", "release", "reverse"}
 _MONEY = PAYING_WORDS | {"credit", "payment", "charge", "capture", "withdrawal", "purchase", "buy"}
 _MONEY |= {"deposit", "topup", "debit", "checkout", "transaction", "disbursement"}
+_MONEY |= {"bank", "payee", "beneficiary"}  # where it goes
 _SENDING = {"send", "email", "mail", "sms", "message", "notify", "broadcast", "call", "fax"}
 _ACCESS_FIELDS = {"role", "permission", "privilege", "scope", "acl", "admin", "superuser", "owner"}
 _ACCESS_FIELDS |= {"password", "visibility", "private", "public"}
@@ -73,9 +73,10 @@ def bound_writes(draft: Draft) -> None:
         if write.is_read or write.is_destructive:
             continue
         fields = dict(_weighty_fields(write.body))
+        can_hide = write.is_opaque or write.takes_any_type  # no rule sees a field in YAML, say
         if reason := weighty_subject(write):
             write.hold = reason
-        elif always := [name for name, is_always in fields.items() if is_always or write.is_opaque]:
+        elif always := [name for name, is_always in fields.items() if is_always or can_hide]:
             write.hold = f"`{always[0]}` may give access or move money, so this needs a person."
         else:
             write.held_fields = list(fields)
@@ -99,12 +100,13 @@ def reaches_out(write: Endpoint) -> bool:
 
 
 def _subject(write: Endpoint) -> set[str]:
-    """The words of a tool's name, or of a path's last fixed part and of its access above."""
+    """The words of a tool's name, or of a path's last fixed part and the weighty ones above."""
     parts = [part for part in PARAMETER.sub("", write.path).split("/") if words(part)]
     parts = [part for part in parts if part != ".json"]
     above = {singular(word) for part in parts[-3:-1] for word in words(part)[-1:]}
     last = {singular(word) for part in parts[-1:] for word in words(part)}
-    return last | (above & {"role", "permission", "protection", "secret"})
+    completed = {singular(word) for part in parts[-2:-1] for word in words(part)} & _MONEY
+    return last | (above & _ACCESS_ABOVE) | (completed if last & _COMPLETING else set())
 
 
 def _weighty_fields(body: Outline, *, is_top: bool = True) -> Iterator[tuple[str, bool]]:

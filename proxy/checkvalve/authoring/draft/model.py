@@ -71,8 +71,10 @@ class Endpoint:
     expected: list[str] = field(default_factory=list)  # required, if it is given a body at all
     is_opaque: bool = False  # its body may be one in which no rule sees fields
     takes_json: bool = False
+    takes_any_type: bool = False
     reply: Outline = field(default_factory=Outline)
     gives_json: bool = True
+    gives_text: bool = False  # or nothing but a status, as a check for membership does
     statuses: frozenset[str] = frozenset()
     upgrades: bool = False  # to a WebSocket, say
     hold: str = ""  # why it always needs a person, if it is not destructive
@@ -129,6 +131,7 @@ class Resource:
     params: list[str]
     watch: list[str]
     is_guess: bool  # nothing said which fields it has
+    is_text: bool = False  # its reply has no fields, and is compared whole
 
 
 @dataclass

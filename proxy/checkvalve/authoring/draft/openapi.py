@@ -36,6 +36,7 @@ from checkvalve.policy.shape import suggestion
 from checkvalve.wire.payload import is_json
 
 _METHODS = ("get", "head", "post", "put", "patch", "delete")
+_TEXT = re.compile(r"text/(?!html|event-stream)|application/(x-)?yaml")
 _VERB_NAMES = {"action", "verb", "command", "operation", "op", "method"}
 
 
@@ -178,6 +179,7 @@ class _Description:
             is_list="array" in outline.kinds and not outline.fields,  # a file or a folder, say
             reply=outline,
             gives_json=reply is not None and not outline.is_plain,
+            gives_text=self._gives_text(operation),
             statuses=frozenset(map(str, mapping(operation.get("responses")))),
         )
         headers = {name.lower() for place, name in by_place if place == "header"}
@@ -187,6 +189,13 @@ class _Description:
             endpoint.maybe_verb = last
         self._own_servers[endpoint] = sequence(operation.get("servers") or item.get("servers"))
         return endpoint
+
+    def _gives_text(self, operation: dict[str, Any]) -> bool:
+        responses = {str(k): v for k, v in mapping(operation.get("responses")).items()}
+        if "200" not in responses:
+            return "204" in responses
+        labels = list(mapping(self.references.follow(responses["200"]).get("content")))
+        return bool(labels) and all(map(_TEXT.match, labels))
 
     def _reply(self, operation: dict[str, Any]) -> Any:
         """The schema of its JSON; None if it is known to give none."""

@@ -10,6 +10,7 @@ from checkvalve.authoring.draft.openapi_schemas import (
     both,
     is_true,
     mapping,
+    or_null,
     sequence,
     types,
 )
@@ -53,6 +54,7 @@ def describe_request(
     others = bodies.keys() - readable.keys()
     endpoint.body = outlines.of({"allOf": [*bodies.values(), beside]})
     endpoint.takes_json = "application/json" in bodies
+    endpoint.takes_any_type = "*/*" in bodies
     endpoint.is_opaque = bool(others) or any("json-patch" in label for label in bodies)
     if not all(label.endswith("xml") and readable for label in others):
         return  # a body such as a file, which must not be read as fields
@@ -63,6 +65,9 @@ def describe_request(
         body = _as_text(body, _ANY_SPELLING if len(readable) == 1 else _ANYTHING)
     if endpoint.method == "PATCH":  # descriptions reuse the whole thing's schema for its parts
         body = _partial(body)
+    # In a merge patch null removes a field. Kubernetes, which takes */*, reads it as no value.
+    if any(label == "*/*" or "merge-patch" in label for label in readable):
+        body = _with_nulls(body)
     # A body of another type, such as protobuf, has no fields that a policy sees.
     if others or "*/*" in bodies or not is_true(request.get("required")):
         endpoint.expected = body.get("required", [])
@@ -120,6 +125,20 @@ def _partial(schema: Schema) -> Schema:
     if "anyOf" in part:
         part["anyOf"] = [_partial(choice) for choice in part["anyOf"]]
     return part
+
+
+def _with_nulls(schema: Schema) -> Schema:
+    loose = dict(schema)
+    if "properties" in schema:
+        loose["properties"] = {
+            name: _with_nulls(field if name in schema.get("required", ()) else or_null(field))
+            for name, field in schema["properties"].items()
+        }
+    if "items" in schema:
+        loose["items"] = _with_nulls(schema["items"])
+    if "anyOf" in schema:
+        loose["anyOf"] = list(map(_with_nulls, schema["anyOf"]))
+    return loose
 
 
 def _open(body: Schema) -> Schema:

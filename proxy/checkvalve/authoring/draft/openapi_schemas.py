@@ -16,6 +16,7 @@ _MOST_PARTS = 1000  # references can make a few lines expand without bound
 _MOST_CHOICES = 200
 _LONGEST_NAME = 100
 _TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
+_ALSO_INTEGER = ("int-or-string", "int64", "uint64")  # described as text, and sent as either
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 _BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 
@@ -75,7 +76,7 @@ class _Simplifier:
         choices = sequence(schema.get("anyOf") or schema.get("oneOf"))
         simple = both(simple, _either([self.of(choice, depth, chain - 1) for choice in choices]))
         if is_true(schema.get("nullable")) or is_true(schema.get("x-nullable")):
-            return _or_null(simple)
+            return or_null(simple)
         return simple
 
     def _inner(self, schema: Schema, depth: int) -> Schema:
@@ -107,6 +108,8 @@ def _own_keywords(schema: Schema) -> Schema:
     own: Schema = {}
     named = sequence(schema.get("type")) or [schema.get("type")]
     named = ["null" if name is None and len(named) > 1 else name for name in named]
+    if named == ["string"] and schema.get("format") in _ALSO_INTEGER:
+        named.append("integer")
     if all(name in _TYPES for name in named):
         own["type"] = named[0] if len(named) == 1 else list(dict.fromkeys(named))
     choices = [schema["const"]] if "const" in schema else sequence(schema.get("enum"))
@@ -158,7 +161,7 @@ def _either(choices: list[Schema]) -> Schema:
     return {"anyOf": choices} if len(choices) > 1 else choices[0]
 
 
-def _or_null(schema: Schema) -> Schema:
+def or_null(schema: Schema) -> Schema:
     loose = dict(schema)
     if "type" in schema:
         loose["type"] = list(dict.fromkeys([*types(schema), "null"]))

@@ -3,6 +3,7 @@
 No read-back has `settle`: one that finds nothing leaves the call to a person.
 """
 
+import re
 from functools import reduce
 from typing import Any
 
@@ -26,6 +27,7 @@ from checkvalve.policy.routes import PARAMETER
 
 _MOST_COMPARED = 8
 _CLOCK_SLACK = 5
+_DRY_RUN = re.compile(r"dry_?run|validate_?only", re.IGNORECASE | re.ASCII)  # it makes nothing
 _MASKER = Masker()
 _TOOL_VERBS = {
     **dict.fromkeys(("create", "add"), "create"),
@@ -173,6 +175,8 @@ def _new_id(write: Endpoint, key: str, noun: str) -> list[str]:
     # {hook_id} below /hooks is the reply's `id`, but {user_id} below /members is not.
     is_own = set(parts[:-1]) <= set(map(singular, words(noun)))
     wanted = ["_".join(parts), *(parts[-1:] if is_own else ())]
+    if "apiVersion" in made.fields and "metadata" in made.fields:  # as in Kubernetes
+        prefix, made = f"{prefix}metadata.", made.fields["metadata"]
     plain = {snake(n): n for n, field in made.fields.items() if field.is_plain and is_plain_name(n)}
     return next(((prefix + plain[want]).split(".") for want in wanted if want in plain), [])
 
@@ -182,8 +186,11 @@ def _delete(write: Endpoint, delete: Endpoint) -> Recovery | None:
     if delete.needs or "...}" in delete.path or not (way := _new_id(write, key, noun)):
         return None
     rule = {"send": _request(delete, write, reduce(selector, way, "response.body"))}
+    conditions = [f"!('{name}' in args)" for name in write.body.fields if _DRY_RUN.fullmatch(name)]
     if {"200", "201"} <= write.statuses:  # its 200 is for a thing that was there before
-        rule["when"] = "response.status == 201"
+        conditions.append("response.status == 201")
+    if conditions:
+        rule["when"] = " && ".join(conditions)
     return Recovery(rule, delete, way[-1:], ".".join(way[:-1]))
 
 

@@ -17,7 +17,7 @@ from checkvalve.authoring.draft.model import (
     unused,
     words,
 )
-from checkvalve.authoring.draft.watching import is_page, watched
+from checkvalve.authoring.draft.watching import is_page, is_steady, watched
 from checkvalve.masking.masker import Masker
 from checkvalve.policy import functions
 from checkvalve.policy.compile_expressions import UNDOING
@@ -48,8 +48,25 @@ def pair_resources(draft: Draft, reads: list[Endpoint]) -> None:
             write.state.setdefault(names[read], source)
             writers.setdefault(read, []).append(write)
     for read, name in names.items():
-        watch = watched(read, writers[read], _params(read))
-        draft.resources[name] = Resource(read, _params(read), watch, not read.reply.fields)
+        is_text = _is_compared_whole(read)
+        watch = ["text"] if is_text else watched(read, writers[read], _params(read))
+        is_guess = not is_text and not read.reply.fields
+        draft.resources[name] = Resource(read, _params(read), watch, is_guess, is_text)
+    for write in draft.endpoints:
+        is_update = write.method in ("PUT", "PATCH") and path_shape(write.path) in by_path
+        if is_update and not write.state:
+            write.about.append(
+                "Tune: no re-fetch, as no resource could be made of this path's GET."
+            )
+
+
+def _is_compared_whole(read: Endpoint) -> bool:
+    """Its reply is text, a bare value, a status alone, or a list of things with no times."""
+    if read.required or len(_params(read)) > functions.MOST_PARAMS or read.reply.fields:
+        return False
+    if read.is_list:  # a filter or a page of it would be taken for all of it
+        return not read.query and bool(read.reply.items.kinds) and is_steady(read.reply)
+    return read.method == "GET" and (read.gives_text or read.reply.is_plain)
 
 
 def _in_path(endpoint: Endpoint) -> list[str]:
@@ -62,7 +79,12 @@ def _params(read: Endpoint) -> list[str]:
 
 def _fetches_one(read: Endpoint) -> bool:
     params = _params(read)
-    if read.is_list or not read.gives_json or len(params) > functions.MOST_PARAMS:
+    if (
+        read.is_list
+        or read.gives_text
+        or not read.gives_json
+        or len(params) > functions.MOST_PARAMS
+    ):
         return False
     if len(set(params)) < len(params) or not all(_is_key(read, n) for n in read.required):
         return False
@@ -137,7 +159,10 @@ def _read_of_path(write: Endpoint, by_path: dict[str, Endpoint]) -> Endpoint | N
     def fits(read: Endpoint) -> bool:
         return _fetches_one(read) and all(_is_key(write, name) for name in read.required)
 
-    if (own := by_path.get(shape)) and fits(own):
+    own = by_path.get(shape)
+    if own and write.method in ("PUT", "PATCH") and _is_compared_whole(own):
+        return own
+    if own and fits(own):
         is_one = write.method in ("PUT", "PATCH") or not is_plural(last)
         is_one |= write.method == "DELETE" and bool(own.reply.fields)
         is_one &= write.method in ("PUT", "PATCH") or not is_page(own.reply)

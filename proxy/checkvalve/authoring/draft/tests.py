@@ -42,6 +42,8 @@ def tests_text(draft: Draft) -> str:
 
 
 def _reply(resource: Resource) -> dict[str, Any]:
+    if resource.is_text:
+        return {"$text": "before"}
     reply: dict[str, Any] = {}
     for dotted in resource.watch:
         reply = _with(reply, dotted, "before")
@@ -180,8 +182,7 @@ def _read_back(
 def _undone(write: Endpoint, args: dict[str, Any], recovery: Recovery) -> list[Step]:
     other, request = _request(recovery.other), _request(write)
     if not recovery.other.is_read:
-        made: dict[str, Any] = {recovery.fields[0]: 1}
-        reply = {recovery.place: made} if recovery.place else made
+        reply = _with({}, ".".join(filter(None, [recovery.place, recovery.fields[0]])), 1)
         reply |= {"$status": 201} if write.is_http else {}
         steps = [{"upstream": {other: {}}}, *_sent(write, args, "allowed", reply=reply)]
         return [*steps, {"rollback": ["undone"]}, {"sent": {other: 1}}]
@@ -210,6 +211,8 @@ def _stale(write: Endpoint, args: dict[str, Any], resource: Resource) -> list[St
     read = resource.read
     first = _call(read, {name: args[name] for name in read.required})
     edit = {"edit": {_request(read): _with({}, resource.watch[0], "after")}}
+    if resource.is_text:
+        edit = {"upstream": {_request(read): {"$text": "after"}}}
     return [first, edit, _call(write, args, expect="stale")]
 
 

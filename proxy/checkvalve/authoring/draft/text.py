@@ -25,6 +25,9 @@ _LONGEST_COMMENT = 300
 _MOST_NOTES = 30
 _PLAIN = re.compile(r"[A-Za-z_][\w./-]*( [\w./-]+)*", re.ASCII)
 _VERBS = "|".join((*ERASING_WORDS, "cancel", "revoke", "reset", "refund"))
+_LOOKS_LIKE_A_READ = re.compile(
+    r"[/:._-](search|filter|query|count|list|lookup|paginate|history)/?$", re.IGNORECASE
+)
 _READS_AS_TEXT = yaml.resolver.Resolver()
 _EXAMPLE = """\
 # Name each write that may pass. `checkvalve learn` drafts this from recorded traffic.
@@ -141,6 +144,8 @@ def _resource(name: str, resource: Resource) -> Iterator[str]:
     yield from entry("read", resource.read.request, 4)
     if resource.read.required:
         yield from entry("args", {param: f"{{{param}}}" for param in resource.read.required}, 4)
+    if resource.is_text:
+        yield "    text: true"
     if not resource.read.is_http:
         yield "    # Tune: an error from this tool stops the write, unless `missing` names it."
     if resource.is_guess or not resource.watch:
@@ -151,6 +156,9 @@ def _resource(name: str, resource: Resource) -> Iterator[str]:
 def _action(endpoint: Endpoint) -> Iterator[str]:
     for text in endpoint.about:
         yield from comment(text, 2)
+    if endpoint.method == "POST" and _LOOKS_LIKE_A_READ.search(endpoint.path):
+        yield "  # Tune: if this only reads, add `effect: read`, and drop its limit or hold."
+        yield "  # Until then, a repeat of it is answered with the earlier reply."
     yield f"  {flow(endpoint.name)}:"
     yield from entry("match", endpoint.request, 4)
     if endpoint.method != "graphql" and endpoint.is_read != (endpoint.method in READ_METHODS):

@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
-from checkvalve.authoring.draft.model import Endpoint, is_plain_name, path_shape, snake
+from checkvalve.authoring.draft.model import (
+    Endpoint,
+    is_plain_name,
+    last_parameter,
+    path_shape,
+    snake,
+)
 from checkvalve.authoring.draft.outline import Outline
 from checkvalve.masking.masker import Masker
 
@@ -15,7 +21,9 @@ _DEEPEST = 3
 _STATES = ("status", "state", "phase")
 _LABELS = ("login", "slug", "key", "name", "title")
 # These never change, or only name something.
-_ID = re.compile(r"(^|_)((s|u|uu|gu)?ids?|urls?|uris?|href|links?)$|^(object|api_version)$")
+_ID = re.compile(r"(^|_)(s|u|uu|gu)?ids?$|_sid_|^(object|api_version)$")
+# A link only names something, unless a write sets it, as one does a webhook's address.
+_LINK = re.compile(r"(^|_)(urls?|uris?|href|links?)$")
 # These change by themselves, and would make writes stale for nothing.
 _MOVING = re.compile(
     r"(^|_)(at|time|timestamp|date|count|etag|created|updated|modified|expires)$"
@@ -36,13 +44,11 @@ def watched(read: Endpoint, writes: list[Endpoint], params: list[str]) -> list[s
     on_it = [w for w in writes if not w.is_http or path_shape(w.path).startswith(shape)]
     bodies = [write.body for write in on_it]
     if not read.reply.fields:  # a guess: the reply has what the writes send
-        given = [name for body in bodies for name, f in _usable(body) if _is_steady(f, _DEEPEST)]
+        given = [name for body in bodies for name, f in _usable(body) if is_steady(f)]
         return [n for n in dict.fromkeys(["status", "state", *given]) if n not in params][:_MOST]
     prefix, reply = unwrapped(read.reply, bodies)
-    fields = {name: field for name, field in _usable(reply) if name not in params}
-    fields = {
-        name: field for name, field in fields.items() if field is not reply
-    }  # its parent, say
+    # A field of the reply's own type is another such thing: its parent, say.
+    fields = {n: f for n, f in _usable(reply) if n not in params and f is not reply}
     states = [name for name in _STATES if name in fields and fields[name].is_plain]
     states += [
         f"{name}.{inner}"
@@ -59,18 +65,26 @@ def watched(read: Endpoint, writes: list[Endpoint], params: list[str]) -> list[s
         if (sent := field_like(_unwrapped_body(body, prefix), name)) and not sent.is_read_only
         for leaf in islice(_leaves(name, field, sent, _DEEPEST), _MOST)
     ]
+    key = snake(last_parameter(read.path))  # {issue_number} is the reply's `number`
+    fields = {n: f for n, f in fields.items() if not f"_{key}".endswith(f"_{snake(n)}")}
     plain = [n for n, field in fields.items() if field.is_plain and not _MEASURED.search(snake(n))]
+    plain = [name for name in plain if not _is_link(name)]
     rest = plain if len(plain) <= _FEW or not written else []
     if written and on_it == writes and not any(n in fields and fields[n].is_plain for n in written):
         rest = []  # all that changes is nested, so the plain fields only say what it is
     if not written and (not plain or any(w.method in ("PUT", "PATCH") for w in on_it)):
         every = (leaf for n, f in fields.items() for leaf in _leaves(n, f, f, _DEEPEST))
-        rest = [*rest, *islice(every, _MOST)]
-    names = list(dict.fromkeys([*states, *written, *rest]))
+        rest = [*rest, *islice((leaf for leaf in every if not _is_link(leaf)), _MOST)]
+    naming = {f"metadata.{name}" for name in params}
+    names = [name for name in dict.fromkeys([*states, *written, *rest]) if name not in naming]
     names.sort(key=lambda name: name.startswith("metadata."))  # the first to go, if it is too long
     if not names and is_page(reply):  # its items have times in them, so only their number is left
         names = [name for name in ("total_count", "total", "count") if name in reply.fields]
     return [prefix + name for name in names][:_MOST]
+
+
+def _is_link(dotted: str) -> bool:
+    return bool(_LINK.search(snake(dotted)))
 
 
 def is_page(reply: Outline) -> bool:
@@ -121,11 +135,11 @@ def _moves(name: str, field: Outline) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _is_steady(field: Outline, depth: int) -> bool:
+def is_steady(field: Outline, depth: int = _DEEPEST) -> bool:
     """Nothing in it changes by itself, or is a secret, so it can be compared whole."""
     inner = (field.items if "array" in field.kinds else field).fields
     return not any(
-        _moves(name, part) or _MASKER.hides(name) or (depth and not _is_steady(part, depth - 1))
+        _moves(name, part) or _MASKER.hides(name) or (depth and not is_steady(part, depth - 1))
         for name, part in inner.items()
     )
 
@@ -133,7 +147,7 @@ def _is_steady(field: Outline, depth: int) -> bool:
 def _leaves(path: str, field: Outline, sent: Outline, depth: int) -> Iterator[str]:
     if field.fields and sent.is_plain:  # the write names another thing, and the reply spells it out
         yield from [f"{path}.{label}" for label in _LABELS if label in field.fields][:1]
-    elif _is_steady(field, _DEEPEST):
+    elif is_steady(field):
         yield path
     elif depth:
         for name, inner in _usable(field):
