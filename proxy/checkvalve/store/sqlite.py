@@ -76,6 +76,14 @@ _TIDY_ROWS = 2000  # in one transaction, so that calls are not kept waiting
 Work = Callable[[], Any]
 
 
+def _among(columns: str, keys: Sequence[str]) -> str:
+    """A query that takes the time, and then the keys."""
+    return (
+        f"SELECT key, {columns} FROM entries WHERE (expires IS NULL OR expires > ?)"
+        f" AND key IN ({','.join('?' * len(keys))})"
+    )
+
+
 class SqliteStore(Store):
     """Statements run on the event loop, where they take microseconds; only the sync does not."""
 
@@ -143,11 +151,7 @@ class SqliteStore(Store):
             raise StoreError(f"SQLite: {error}") from None
 
     async def read(self, keys: Sequence[str]) -> list[Entry | None]:
-        rows = self._select(
-            "SELECT key, version, value FROM entries WHERE (expires IS NULL OR expires > ?)"
-            f" AND key IN ({','.join('?' * len(keys))})",
-            (self.now(), *keys),
-        )
+        rows = self._select(_among("version, value", keys), (self.now(), *keys))
         found = {key: Entry(version, value) for key, version, value in rows}
         return [found.get(key) for key in keys]
 
@@ -192,32 +196,33 @@ class SqliteStore(Store):
 
     def _apply(self, ops: Sequence[Op], version: str) -> Conflict | None:
         execute, now = self._writer.execute, self.now()
+        expected = [op.key for op in ops if type(op) is Expect]
+        versions = dict(execute(_among("version", expected), (now, *expected))) if expected else {}
         for op in ops:
             if type(op) is Expect:
-                row = execute(_GET, (op.key, now)).fetchone()
-                if (row[0] if row else None) != op.version:
+                if versions.get(op.key) != op.version:
                     return Conflict(op.key)
             elif type(op) is Charge and not self._fits(op, now):
                 return Conflict(op.key)
         for op in ops:
-            match op:
-                case Put(key, value, ttl):
-                    execute(_PUT, (key, version, value, None if ttl is None else now + ttl))
-                case Delete(key):
-                    execute("DELETE FROM entries WHERE key = ?", (key,))
-                case Add(key, number, ttl) | Raise(key, number, ttl):
-                    row = execute(_GET, (key, now)).fetchone()
-                    old = int(row[1]) if row else 0
-                    new = old + number if type(op) is Add else max(old, number)
-                    execute(_PUT, (key, TALLY_VERSION, b"%d" % new, now + ttl))
-                case Charge():
-                    self._charge(op, now)
-                case Index(name, member, None):
-                    execute(_UNINDEX, (name, member))
-                case Index():
-                    execute("INSERT OR REPLACE INTO members VALUES (?, ?, ?)", op)
-                case Append(value, tag):
-                    execute("INSERT INTO log VALUES (NULL, ?, ?, ?)", (now, tag, value))
+            if type(op) is Put:
+                execute(_PUT, (op.key, version, op.value, None if op.ttl is None else now + op.ttl))
+            elif type(op) is Delete:
+                execute("DELETE FROM entries WHERE key = ?", op)
+            elif type(op) is Add or type(op) is Raise:
+                key, number, ttl = op
+                row = execute(_GET, (key, now)).fetchone()
+                old = int(row[1]) if row else 0
+                new = old + number if type(op) is Add else max(old, number)
+                execute(_PUT, (key, TALLY_VERSION, b"%d" % new, now + ttl))
+            elif type(op) is Charge:
+                self._charge(op, now)
+            elif type(op) is Index and op.score is None:
+                execute(_UNINDEX, op[:2])
+            elif type(op) is Index:
+                execute("INSERT OR REPLACE INTO members VALUES (?, ?, ?)", op)
+            elif type(op) is Append:
+                execute("INSERT INTO log VALUES (NULL, ?, ?, ?)", (now, op.tag, op.value))
         return None
 
     def _fits(self, op: Charge, now: float) -> bool:
