@@ -66,13 +66,13 @@ class Context:
         (entry,) = await self.store.read([key])
         return self.vault.load(key, entry, kind) if entry else None
 
-    async def commit_once(self, name: str, ops: list[Op]) -> None:
+    async def commit_once(self, name: str, ops: list[Op], keep: float = 3600) -> None:
         """Goes on in the background through an outage. Counts once, even if an answer is lost."""
         key = f"once:{name}"
 
         async def commit() -> None:
             with contextlib.suppress(Conflict):
-                await self.store.commit([Expect(key, None), Put(key, b"", 3600), *ops])
+                await self.store.commit([Expect(key, None), Put(key, b"", keep), *ops])
 
         if ops:
             await self.background.persist(commit)

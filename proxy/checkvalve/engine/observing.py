@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from checkvalve.core.http import VERDICT_HEADER, Headers, Reply, Request
-from checkvalve.engine.ports import Client
+from checkvalve.engine.ports import Client, Meter
 from checkvalve.engine.state.records import Record
 
 
@@ -56,6 +56,8 @@ class Observed:
     def abort(self) -> None:
         self._client.abort()
 
-    async def relay_websocket(self, request: Request, stamp: dict[str, str]) -> None:
+    async def relay_websocket(
+        self, request: Request, stamp: dict[str, str], meter: Meter | None
+    ) -> None:
         self.verdict, self.status = stamp[VERDICT_HEADER], 101
-        await self._client.relay_websocket(request, stamp)
+        await self._client.relay_websocket(request, stamp, meter)

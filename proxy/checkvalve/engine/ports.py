@@ -1,8 +1,12 @@
 """The two ends that the engine talks to. The server has real ones; a simulation has its own."""
 
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from checkvalve.core.http import Reply, Request
+
+# Is given each text that comes from a WebSocket's upstream. Gives the reason to close it, if any.
+Meter = Callable[[str], Awaitable[str]]
 
 
 class NotSent(Exception):
@@ -52,7 +56,9 @@ class Client(Protocol):
     def abort(self) -> None:
         """Cuts a reply short, so that the agent cannot take it for whole."""
 
-    async def relay_websocket(self, request: Request, stamp: dict[str, str]) -> None:
+    async def relay_websocket(
+        self, request: Request, stamp: dict[str, str], meter: Meter | None
+    ) -> None:
         """Raises NotSent if the upstream does not accept the upgrade."""
 
 
@@ -76,5 +82,7 @@ class Nobody:
     def abort(self) -> None:
         return
 
-    async def relay_websocket(self, request: Request, stamp: dict[str, str]) -> None:
+    async def relay_websocket(
+        self, request: Request, stamp: dict[str, str], meter: Meter | None
+    ) -> None:
         raise NotSent("nobody is connected")

@@ -224,6 +224,7 @@ class Result:
     after: Facts = field(default_factory=lambda: Facts(0))  # the resources, as read again
     made: Any = None  # what the call made, where the action has a read-back
     metered: dict[str, float] = field(default_factory=dict)  # so far, by counter
+    charged_once: dict[str, list[Op]] = field(default_factory=dict)  # by counter and `once`
     memory: dict[str, Any] = field(default_factory=dict)  # values that only the reply could give
     flows: dict[MachineId, dict[str, Any]] = field(default_factory=dict)  # likewise
     seen: dict[str, Any] = field(default_factory=dict)  # the beliefs from a read, by key

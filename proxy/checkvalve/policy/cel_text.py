@@ -1,7 +1,9 @@
 """All that is read from the text of a CEL expression. The runtime gives no syntax tree."""
 
+import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 # What an expression reads of a value: some of its fields, or (None) all of it.
 Reads = dict[str, "Reads | None"]
@@ -14,6 +16,9 @@ _STRING = "|".join(
 _FIELD = r"""\.\??(\w++)(?!\s*(?:\(|//))|\[\??(?:'([\w .-]*)'|"([\w .-]*)")\]"""
 _CHAIN = re.compile(rf"(?<=[\w)\]])\.\??\w+|(?P<root>\w+)(?P<fields>(?:{_FIELD})*)")
 _CHAIN_IN_CODE = re.compile(rf"//[^\n]*|[bB]?(?:{_STRING})|{_CHAIN.pattern}", re.DOTALL)
+_CONSTANT = re.compile(
+    rf"//[^\n]*|[bB]?(?:{_STRING})|constants\.(?P<name>\w+)|(?:\.\??)?\w+", re.DOTALL
+)
 _NULL_CHECK = re.compile(r"(?<=\w)(?=\s*[!=]=\s*null\b)")
 _ARGUMENT = re.compile(r"args\.(\w+)|args\.\?(\w+)\.orValue\([\w.]+\)")
 _THRESHOLD = re.compile(r"((?:args|vars)(?:\.\w+)+) *([<>])=? *([0-9]+(?:\.[0-9]+)?)")
@@ -36,6 +41,33 @@ def reads(source: str, names: Collection[str], *, also_in_strings: bool = False)
         if level is not None:
             level[last] = None
     return tree
+
+
+def with_constants(source: str, constants: Mapping[str, Any]) -> str:
+    """With each value written out, so that audits, approvals and the log see what is in force.
+
+    Raises KeyError for a constant that is not there.
+    """
+
+    def written_out(token: re.Match[str]) -> str:
+        return _literal(constants[token["name"]]) if token["name"] else token[0]
+
+    return _CONSTANT.sub(written_out, source) if constants else source
+
+
+def _literal(value: Any) -> str:
+    """CEL reads JSON, but takes the items of one list or map to be of one type unless told."""
+    if isinstance(value, list | dict):
+        items = list(value.values() if isinstance(value, dict) else value)
+        is_alike = len(set(map(type, items))) < 2 and not any(
+            type(i) in (list, dict) for i in items
+        )
+        texts = [_literal(item) if is_alike else f"dyn({_literal(item)})" for item in items]
+        if isinstance(value, list):
+            return f"[{', '.join(texts)}]"
+        pairs = (f"{_literal(key)}: {text}" for key, text in zip(value, texts, strict=True))
+        return f"{{{', '.join(pairs)}}}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def chains(tree: Reads) -> Iterator[Chain]:

@@ -25,6 +25,7 @@ _FIXED_FIELDS: dict[str, Collection[str]] = {
     "run": ("id", "root", "calls", "writes", "model", "labels", "memory"),
     "response": ("status", "headers", "body", "error"),
 }
+READ_BACK_FIELDS = {"response": (*_FIXED_FIELDS["response"], "not_before")}
 _DEFINING_KEYS = {"path": "match", "after": "state"}
 
 Fields = Mapping[str, Collection[str]]
@@ -37,6 +38,7 @@ class ExpressionCompiler:
         self.document = document
         self.data: dict[str, Any] = document.data
         self.name: str = self.data["api"]
+        self._constants: dict[str, Any] = self.data.get("constants", {})
         self.mistakes: list[Mistake] = []
         self.reads: dict[str, ResourceRead] = {}
         self.has_all_peers = True  # no other file was left out as unreadable
@@ -89,7 +91,7 @@ class ExpressionCompiler:
         if isinstance(language, tuple):
             language = _language(language)
         try:
-            expression = language.compile(source, condition=condition)
+            expression = language.knowing(self._constants).compile(source, condition=condition)
         except CompileError as error:
             self._note_compile_error(path, source, error, language)
             return language.compile("false")
@@ -105,7 +107,7 @@ class ExpressionCompiler:
         self, path: Path, text: str, fields: Fields, names: tuple[str, ...] = DECIDING
     ) -> Template:
         try:
-            template = Template.parse(text, _language(names))
+            template = Template.parse(text, _language(names).knowing(self._constants))
         except CompileError as error:
             self._note_compile_error(path, text, error, _language(names))
             return Template(())

@@ -10,6 +10,7 @@ from checkvalve.policy.compile_expressions import (
     CHECKING,
     DECIDING,
     MATCHING,
+    READ_BACK_FIELDS,
     SETTLING,
     UNDOING,
     ExpressionCompiler,
@@ -18,6 +19,7 @@ from checkvalve.policy.compile_expressions import (
     optional,
 )
 from checkvalve.policy.document import Document, Path
+from checkvalve.policy.expressions import Expression
 from checkvalve.policy.model import (
     UNDO_WITHIN,
     Listing,
@@ -132,11 +134,30 @@ class RequestCompiler(ExpressionCompiler):
         if entry is None:
             return None
         request = self._own_request(path, entry)
+        state: dict[str, Expression] = {}
+        known = set(fields["state"])
+        wider = {**fields, "state": known}
+        for key, source in entry.get("state", {}).items():
+            state[key] = self.expression((*path, "state", key), source, self._naming, wider)
+            known.add(key)
+        ours = None
+        if "ours" in entry:
+            names = (*DECIDING, "item")
+            ours = self.expression((*path, "ours"), entry["ours"], names, wider, condition=True)
+        elif state:
+            self.note((*path, "state"), "this state is read only for ours", "Add ours.")
         return Reconcile(
             self._computed((*path, "read"), entry, *request, fields, DECIDING),
-            self.expression((*path, "found"), entry["found"], SETTLING, fields),
+            self.expression(
+                (*path, "found"), entry["found"], SETTLING, {**fields, **READ_BACK_FIELDS}
+            ),
             optional(parse_duration, entry.get("settle")),
-            entry.get("before", True),
+            entry.get("before", not entry.get("sparing", False)),
+            state,
+            ours,
+            entry.get("pages", Reconcile.pages),
+            entry.get("sparing", False),
+            entry.get("id", Reconcile.id_field),
         )
 
     def _undo(self, path: Path, entry: Any, fields: Fields) -> Undo | None:

@@ -70,6 +70,7 @@ class Compiler(RequestCompiler):
             certificate=self._certificate(),
             commands=tuple(data.get("command", ())),
             transcript=data.get("transcript", ""),
+            aliases=data.get("aliases", {}),
             pins_tools=tools.get("pin", False),
             hidden_tools=tuple(tools.get("hide", ())),
             # One stdio server that has ended says nothing about the next.
@@ -239,6 +240,7 @@ class Compiler(RequestCompiler):
             then=entry.get("then", "replay"),
             key=self.expressions((*path, "key"), entry.get("key", []), DECIDING, fields),
             scope=entry.get("scope", "identity"),
+            retry=parse_duration(entry.get("retry", "0s")),
         )
 
 

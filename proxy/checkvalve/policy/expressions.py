@@ -1,5 +1,6 @@
 """CEL expressions: compiled once, given only the values they name, and never silently wrong."""
 
+import copy
 import json
 import math
 import os
@@ -25,6 +26,7 @@ _BUILDS_LISTS, _LONGEST_MAPPED = re.compile(r"\.\s*(map|filter)\s*\("), 1500
 _MAPPED_VARIABLE = (
     "CHECKVALVE_MAX_MAPPED"  # no flag, so that `test` and `replay` agree with a server
 )
+NEEDS_RESOURCE = "and the policy needs it for this call."
 _MISMATCH = "No matching overloads found"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -58,6 +60,15 @@ class Language:
         self.names = tuple(names)
         self._resources = resources
         self._environment = self._new_environment()
+        self._constants: Mapping[str, Any] = {}
+
+    def knowing(self, constants: Mapping[str, Any]) -> "Language":
+        """The same, with one file's `constants` in sight."""
+        if not constants:
+            return self
+        other = copy.copy(self)
+        other._constants = constants
+        return other
 
     def _new_environment(self, config: Any = None, *more: cel.FunctionDecl) -> cel.Env:
         return cel.NewEnv(
@@ -78,6 +89,11 @@ class Language:
 
     def compile(self, source: str | float, *, condition: bool = False) -> "Expression":
         text = source.strip() if isinstance(source, str) else json.dumps(source)
+        try:
+            text = cel_text.with_constants(text, self._constants)
+        except KeyError as error:
+            known = ", ".join(self._constants)
+            raise CompileError(f"there is no constant {error}; there are: {known}") from None
         try:
             program = self._environment.compile(text)
         except (RuntimeError, TypeError) as error:
@@ -144,7 +160,19 @@ class Expression:
                 raise ValueError(value)
             return _as_json(value)
         except (RuntimeError, ValueError, TypeError) as error:
-            raise self.failure(_readable(str(error))) from None
+            cause = _readable(str(error))
+            if "null" in cause and (missing := self._missing_resource(data)):
+                raise EvaluationError(f"There is no such {missing}, {NEEDS_RESOURCE}") from None
+            raise self.failure(cause) from None
+
+    def _missing_resource(self, data: Scope) -> str | None:
+        """The first `state` entry that is null, or holds a null, and whose fields are wanted."""
+        for root in ("state", "after"):
+            for name, fields in (self.reads.get(root) or {}).items():
+                value = data[root].get(name, "")
+                if (value is None and fields) or (isinstance(value, list) and None in value):
+                    return name.replace("_", " ") if value is None else f"item of {name}"
+        return None
 
     @cached_property
     def _for_mixed_types(self) -> cel.Expression:

@@ -22,10 +22,12 @@ class Limit:
     window: float | None
     then: Literal["block", "hold", "freeze"]
     writes_only: bool  # it names no actions
+    once: Expression | None = None
+    estimate: Expression | None = None  # for a reply that is too large to be read
 
     @cached_property
     def expressions(self) -> list[Expression]:
-        return [*self.per, self.sum] if self.sum else list(self.per)
+        return [*self.per, *filter(None, (self.sum, self.once, self.estimate))]
 
     @cached_property
     def is_charged_after(self) -> bool:

@@ -95,6 +95,13 @@ class Linker:
         total = None
         if "sum" in entry:
             total = file.expression((*path, "sum"), entry["sum"], (*DECIDING, "response"), fields)
+        beside_sum = {
+            key: file.expression((*path, key), entry[key], names, fields)
+            for key, names in (("once", (*DECIDING, "response")), ("estimate", DECIDING))
+            if key in entry
+        }
+        for key in () if total and "response" in total.reads else beside_sum:
+            file.note((*path, key), f"{key} needs a sum that names response", "Remove it.")
         limit = Limit(
             name=f"{file.name}.{path[-1]}",
             max=entry["max"],
@@ -103,6 +110,7 @@ class Linker:
             window=file.span((*path, "window"), entry["window"]) if "window" in entry else None,
             then=entry.get("then", "block"),
             writes_only="actions" not in entry,
+            **beside_sum,
         )
         self.limits[limit.name] = limit
         for action in actions:

@@ -71,6 +71,11 @@ class Dedupe:
     then: Literal["replay", "block", "hold"] = "replay"
     key: tuple[Expression, ...] = ()
     scope: Literal["identity", "api"] = "identity"
+    retry: float = 0.0
+
+    def after(self, seconds: float) -> Literal["replay", "block", "hold"]:
+        """What becomes of a repeat that comes so long after the first call's reply."""
+        return "replay" if self.retry and seconds < self.retry else self.then
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,16 @@ class Reconcile:
     found: Expression
     settle: float | None
     before: bool = True  # it is also made before each send
+    state: dict[str, Expression] = field(default_factory=dict)
+    ours: Expression | None = None
+    pages: int = 50
+    is_sparing: bool = False
+    id_field: str = "id"  # of the write's own reply
+
+    @cached_property
+    def expressions(self) -> list[Expression]:
+        own = [self.found, *self.read.expressions, *self.state.values()]
+        return [*own, self.ours] if self.ours else own
 
 
 @dataclass(frozen=True)
@@ -192,7 +207,7 @@ class Action:
         if self.dedupe:
             found += self.dedupe.key
         if self.reconcile:
-            found += [self.reconcile.found, *self.reconcile.read.expressions]
+            found += self.reconcile.expressions
         return [*found, *self.undo.expressions] if self.undo else found
 
     @cached_property
@@ -248,6 +263,7 @@ class Api:
     commands: tuple[str, ...] = ()  # globs for how its stdio server is started
     pins_tools: bool = False
     hidden_tools: tuple[str, ...] = ()
+    aliases: dict[str, str] = field(default_factory=dict)
     transcript: str = ""  # the format of its conversations, if it is a model's API
 
     @cached_property
@@ -296,7 +312,7 @@ class Api:
 
     @cached_property
     def action_router(self) -> Router[Action]:
-        router: Router[Action] = Router()
+        router: Router[Action] = Router(self.aliases)
         for action in self.actions.values():
             for pattern in action.patterns:
                 router.add(pattern, action)
@@ -304,7 +320,7 @@ class Api:
 
     @cached_property
     def resource_router(self) -> Router[tuple[Resource, Listing | None]]:
-        router: Router[tuple[Resource, Listing | None]] = Router()
+        router: Router[tuple[Resource, Listing | None]] = Router(self.aliases)
         for resource in self.resources.values():
             router.add(resource.read.pattern, (resource, None))
             for listing in resource.listed_by:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -125,7 +126,11 @@ class _Node(Generic[T]):
 class Router(Generic[T]):
     """Finds the patterns that fit a path, at a cost that does not grow with their number."""
 
-    def __init__(self) -> None:
+    def __init__(self, aliases: Mapping[str, str] | None = None) -> None:
+        self._aliases = [
+            (tuple(sent.lower().split("/")[1:]), tuple(named.split("/")[1:]))
+            for sent, named in (aliases or {}).items()
+        ]
         self._root: _Node[T] = _Node()
         self._named: dict[tuple[str, str], list[tuple[int, T]]] = {}
         self._globs: list[tuple[int, str, re.Pattern[str], T]] = []
@@ -169,6 +174,10 @@ class Router(Generic[T]):
         return [(target, params) for _, target, params in found]
 
     def _by_path(self, method: str, segments: Segments) -> list[tuple[int, T, dict[str, str]]]:
+        for sent, named in self._aliases:
+            if tuple(map(str.lower, segments[: len(sent)])) == sent:
+                segments = (*named, *segments[len(sent) :])
+                break
         nodes = [self._root]
         entries = list(self._root.open_ended)
         for segment in segments:

@@ -119,6 +119,7 @@ def refusal(request, servers):
             call(f"{counter.url}/{request.param}", key, word)
         return str(caught.value), list(counter.statuses)
 
+    refusal.is_always_200 = request.param == "slack"  # as its own errors are
     return refusal
 
 
@@ -128,14 +129,15 @@ def refusal(request, servers):
 def test_a_refusal_is_raised_with_its_message_and_not_retried(servers, refusal, verdict, status):
     text, statuses = refusal(verdict)
     assert named_call(text, verdict) and REASONS[verdict] in text
-    assert (statuses, servers[0].writes) == ([status], [])
+    assert (statuses, servers[0].writes) == ([200 if refusal.is_always_200 else status], [])
 
 
 def test_an_unknown_outcome_is_raised_and_ends_the_retries(servers, refusal):
     api, _ = servers
     api.fail_next(after="drop")
     first, statuses = refusal("fine")
-    assert statuses in ([502], [502, 428])  # a retry of the 502 is what starts a read-back
+    # A retry of the 502 is what starts a read-back.
+    assert statuses in ([[200]] if refusal.is_always_200 else [[502], [502, 428]])
     again, statuses = refusal("fine")
     assert named_call(first, "unknown") == named_call(again, "unknown")
-    assert (statuses, len(api.writes)) == ([428], 1)
+    assert (statuses, len(api.writes)) == ([200 if refusal.is_always_200 else 428], 1)

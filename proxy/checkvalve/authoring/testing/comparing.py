@@ -8,6 +8,7 @@ from typing import Any
 from checkvalve.authoring.testing.bench import Got
 from checkvalve.authoring.testing.upstream import NO_REPLY
 from checkvalve.core.values import shown
+from checkvalve.policy.expressions import NEEDS_RESOURCE
 
 SENT = "sent"  # whatever is made of the reply
 
@@ -25,7 +26,7 @@ class Difference:
 
 def is_failure(reason: str) -> bool:
     """A broken expression blocks too, which says nothing about the rule that it is in."""
-    return _FAILED_EXPRESSION in reason
+    return _FAILED_EXPRESSION in reason or NEEDS_RESOURCE in reason
 
 
 def differences(step: dict[str, Any], got: Got, outcome: str, body: Any) -> Iterator[Difference]:

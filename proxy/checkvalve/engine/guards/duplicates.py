@@ -238,11 +238,12 @@ async def _is_repeat(ctx: Context, matched: Matched, claim: Claim, first: Record
     if now - first.settled_at >= rule.window:
         return False
     reason = f"It repeats call {first.id}, which ran {rough_duration(now - first.sent_at)} ago."
-    if rule.then == "block":
+    then = rule.after(now - (to_anyone.at if to_anyone else first.settled_at))
+    if then == "block":
         raise Refusal(Verdict.BLOCKED, Redacted(reason), repeats=first.id)
-    if rule.then == "hold":
+    if then == "hold":
         claim.repeat = Repeat(f"repeats {first.id}", reason, repeats=first.id)
-    return rule.then == "replay"
+    return then == "replay"
 
 
 async def _written_since(ctx: Context, first: Record, heard: list[Delivery]) -> bool:
@@ -290,7 +291,7 @@ async def same_intent(
                 continue
             did = "was sent" if is_open else "ran"
             reason = f"Call {other.id} {did} with the same intent and another payload."
-            if rule.then != "hold":
+            if rule.after(0 if is_open else age) != "hold":
                 if is_open:
                     reason += (
                         " Its outcome is open; send that call again, unchanged, for its result."

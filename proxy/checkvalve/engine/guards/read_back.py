@@ -11,6 +11,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
+from werkzeug.http import parse_date
+
 from checkvalve.core.call import Scope
 from checkvalve.core.ids import digest
 from checkvalve.core.values import canonical
@@ -21,6 +23,7 @@ from checkvalve.engine.ports import Broken, NotSent
 from checkvalve.engine.stages import Guard, Judged, Matched, Result
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import micros
+from checkvalve.engine.state.records import Record
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.engine.upstream import own_requests
 from checkvalve.policy.expressions import FAILURES, names_read
@@ -33,7 +36,9 @@ NO_ANSWER = (NotSent, Broken, Refusal, *FAILURES)
 _BASELINE_TIMEOUT = 3.0  # it stands between the re-fetch and the send
 # What someone else makes between that read and the send could pass for the call's effect.
 _OLDEST_BASELINE = 0.25
-_MOST_PAGES = 50
+_MARGIN = 5  # seconds by which a `Date` and an item's time may disagree
+# Among the names of what matched before the send: no item was left out for its age.
+WHOLE_PAGE = "whole page"
 _UNIX_TIME = re.compile(r"\b(?:1[6-9]|2[0-9])[0-9]{8}\b")
 
 
@@ -41,6 +46,13 @@ def rule_of(judged: Matched) -> Reconcile:
     if judged.action.reconcile is None:
         raise Refusal(Verdict.BLOCKED, "The policy has no read-back for it any more.")
     return judged.action.reconcile
+
+
+def rule_for(ctx: Context, record: Record) -> Reconcile | None:
+    """None if the policy has lost it since the call was sent."""
+    api = ctx.policy.apis.get(record.api)
+    action = api.actions.get(record.action or "") if api else None
+    return action.reconcile if action else None
 
 
 def item_name(item: Any) -> str:
@@ -52,19 +64,37 @@ def _has_id(item: Any) -> bool:
 
 
 async def pages(
-    ctx: Context, judged: Judged, timeout: float = own_requests.TIMEOUT, first: Answer | None = None
+    ctx: Context,
+    judged: Judged,
+    timeout: float = own_requests.TIMEOUT,
+    first: Answer | None = None,
+    *,
+    is_known: bool = False,
 ) -> AsyncGenerator[Scope, None]:
-    """Each page's `response`. It ends with no error only once every page was read."""
+    """Each page's `response`. It ends with no error only once every page was read.
+
+    `is_known`: what the first page held before the send is on record, so it needs no clock.
+    """
     page: str | None = ""
-    for _ in range(_MOST_PAGES):
+    most = rule_of(judged).pages
+    for _ in range(most):
         answer = first or await _ask(ctx, judged, judged.scope(), timeout, page or "")
         first = None
-        yield answer.scope()
+        not_before = 0 if is_known and not page else _sent_by_its_clock(ctx, judged, answer)
+        yield {"response": {**answer.scope()["response"], "not_before": not_before}}
         if (page := next_page(answer.head, answer.body)) is None:
             return
         if not page:
             raise Broken("its reply has more pages, and does not say how to get them")
-    raise Broken(f"its reply has more than {_MOST_PAGES} pages; narrow `reconcile.read`")
+    if most < Reconcile.pages:
+        raise Broken("its effect is not among the newest items")
+    raise Broken(f"its reply has more than {most} pages; narrow `reconcile.read`")
+
+
+def _sent_by_its_clock(ctx: Context, judged: Judged, answer: Answer) -> int:
+    now, date = ctx.store.now(), parse_date(answer.head.headers.get("Date", ""))
+    ahead = date.timestamp() - now if date else 0
+    return int((judged.call.sent_at or now) + ahead) - _MARGIN
 
 
 async def _ask(ctx: Context, judged: Matched, scope: Scope, timeout: float, page: str) -> Answer:
@@ -113,14 +143,20 @@ async def _baseline(ctx: Context, plan: Judged) -> list[str] | None:
             first = None
         elif first is None:
             return None
+    reads = rule_of(plan).found.reads
+    # The call's time or id rules out the older items of later pages.
+    start = [WHOLE_PAGE] if "not_before" in (reads.get("response") or ()) else []
+    is_dated = "call" in reads or bool(start)
     with contextlib.suppress(TimeoutError, *NO_ANSWER):
         async with (
             asyncio.timeout(_BASELINE_TIMEOUT + 0.1),
-            contextlib.aclosing(pages(ctx, plan, _BASELINE_TIMEOUT, first)) as responses,
+            contextlib.aclosing(
+                pages(ctx, plan, _BASELINE_TIMEOUT, first, is_known=True)
+            ) as responses,
         ):
             async for response in responses:
-                before = [*(before or ()), *found(plan, response)]
-                if "call" in rule_of(plan).found.reads:  # its time or id rules older items out
+                before = [*(before or start), *found(plan, response)]
+                if is_dated:
                     break
     return before
 
@@ -160,7 +196,10 @@ async def _applied(ctx: Context, tx: Transaction, result: Result) -> None:
     record, made = tx.record, [] if result.made is None else [result.made]
     if not record.read_back:
         return
-    if isinstance(result.made, dict) and "id" not in result.made:  # as in {"data": {"id": 1}}
+    rule = rule_for(ctx, record)
+    if rule and isinstance(result.made, dict) and rule.id_field in result.made:
+        made = [{**result.made, "id": result.made[rule.id_field]}]
+    elif isinstance(result.made, dict) and "id" not in result.made:  # as in {"data": {"id": 1}}
         made += [item for item in result.made.values() if isinstance(item, dict)]
     if not any(map(_has_id, made)):
         tx.add(Raise(keys.unowned_item(record.read_back), micros(tx.now), record.keep))

@@ -7,10 +7,18 @@ from dataclasses import replace
 from checkvalve.core.call import Scope
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import Redacted, rough_duration
-from checkvalve.core.verdicts import Decision, Facts, Share, Step, Verdict
+from checkvalve.core.verdicts import Decision, Facts, Refusal, Share, Step, Verdict
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import state
-from checkvalve.engine.guards.read_back import NO_ANSWER, found, item_name, pages, rule_of
+from checkvalve.engine.guards.read_back import (
+    NO_ANSWER,
+    WHOLE_PAGE,
+    found,
+    item_name,
+    pages,
+    rule_for,
+    rule_of,
+)
 from checkvalve.engine.request.parse import revive
 from checkvalve.engine.send import inspection
 from checkvalve.engine.send.settle import ask_guards, store_outcome
@@ -18,10 +26,13 @@ from checkvalve.engine.stages import Committed, Result
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import micros
 from checkvalve.engine.state.records import Record
+from checkvalve.engine.upstream.own_requests import Access
+from checkvalve.policy.functions import as_ref
 from checkvalve.policy.redactor import Redactor
 from checkvalve.store.base import Conflict, Expect, version_of
 
 _LONGEST_PAUSE = 300.0
+_LONGEST_SPARING_PAUSE = 6 * 3600.0
 
 
 class _Running(dict[tuple[str, str | None], asyncio.Task[None]]):
@@ -54,7 +65,11 @@ async def _run(ctx: Context, record: Record) -> None:
 async def postpone(ctx: Context, record: Record) -> Record:
     """Books the next background read-back. The commit also keeps other replicas off."""
     tx = ctx.ledger.begin(record)
-    tx.record.due_at = tx.now + min(2.0 ** min(record.read_backs, 10), _LONGEST_PAUSE)
+    rule, doubled = rule_for(ctx, record), 2.0 ** min(record.read_backs, 10)
+    if rule and rule.is_sparing:
+        tx.record.due_at = tx.now + min(doubled * _LONGEST_PAUSE, _LONGEST_SPARING_PAUSE)
+    else:
+        tx.record.due_at = tx.now + min(doubled, _LONGEST_PAUSE)
     tx.record.read_backs += 1
     return await ctx.ledger.commit(tx)
 
@@ -77,7 +92,9 @@ async def as_sent(ctx: Context, record: Record) -> tuple[Committed, list[str] | 
 async def _look(ctx: Context, sent: Committed, before: list[str] | None) -> str:
     """Settles the call, or says why it cannot."""
     record, asked_at = sent.record, ctx.store.now()
-    async with contextlib.aclosing(pages(ctx, sent)) as responses:
+    async with contextlib.aclosing(
+        pages(ctx, sent, is_known=WHOLE_PAGE in (before or ()))
+    ) as responses:
         async for response in responses:
             if (evidence := await _look_at(ctx, sent, before, response)) is not None:
                 return evidence
@@ -96,6 +113,10 @@ async def _look_at(
     """The same for one page. None if that has nothing to say about the call."""
     record, items = sent.record, found(sent, response)
     names = [name for name in items if name not in (before or ())]
+    if names and rule_of(sent).ours:
+        names = await _ours(ctx, sent, {name: items[name] for name in names})
+        if not names:  # never a reason to settle it as failed: the owner may only be unreadable
+            return "The read-back found an item like its effect, which may be someone else's."
     # Other open calls first: one that finishes in between has become an owner by the second read.
     contested = await _contested(ctx, record, response) if names else set()
     owner_keys = [keys.item_owner(record.read_back, name) for name in names]
@@ -129,6 +150,19 @@ async def _look_at(
         return None
     await store_outcome(ctx, ctx.ledger.begin(record), result)
     return ""
+
+
+async def _ours(ctx: Context, sent: Committed, items: dict[str, object]) -> list[str]:
+    """Those that the policy takes for the caller's. A resource that cannot be read is null."""
+    rule, facts = rule_of(sent), Facts(0)
+    assert rule.ours is not None
+    scope = {**sent.scope(), "state": dict(sent.scope()["state"])}
+    for name, expression in rule.state.items():
+        ref = as_ref(expression.value(scope))
+        with contextlib.suppress(Refusal):
+            await state.fetch(ctx, Access.of(sent), [ref], facts)
+        scope["state"][name] = facts.fetched.get(ref) if ref else None
+    return [name for name, item in items.items() if rule.ours.holds({**scope, "item": item})]
 
 
 async def _as_applied(ctx: Context, sent: Committed, item: object) -> Result:

@@ -13,6 +13,7 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.accounts import sign_in
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
+from checkvalve.engine.guards import limits
 from checkvalve.engine.ports import Broken, Client, Nobody, NotSent, Response
 from checkvalve.engine.send import cancelling, inspection
 from checkvalve.engine.send.cancelling import GiveUp
@@ -224,7 +225,8 @@ async def upgrade(ctx: Context, sent: Committed, client: Client) -> Refusal | No
     try:
         await ctx.store.commit(await read_event(ctx, sent, Result(State.APPLIED, status=101)))
         sent.unsaved.clear()
-        await client.relay_websocket(exchanges.with_credentials(sent.api, sent.request), stamp)
+        request = exchanges.with_credentials(sent.api, sent.request)
+        await client.relay_websocket(request, stamp, limits.socket_meter(ctx, sent))
     except NotSent as error:
         return Refusal(Verdict.UNAVAILABLE, _no_reply(sent, str(error)).reason)
     except (StoreError, Unreadable) as error:

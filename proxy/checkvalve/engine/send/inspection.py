@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Awaitable, Callable
 
 from checkvalve.core.call import Scope
-from checkvalve.core.errors import Unreadable
+from checkvalve.core.errors import TooLarge, Unreadable
 from checkvalve.core.http import Reply, media_type
 from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards import state
+from checkvalve.engine.guards import limits, state
 from checkvalve.engine.guards.reply_checks import has_invariants
 from checkvalve.engine.stages import Committed, Inspection, Result
 from checkvalve.engine.upstream.own_requests import Access
@@ -18,12 +18,13 @@ from checkvalve.eventlog.events import SummaryUse, Unenforced
 from checkvalve.policy.expressions import FAILURES
 from checkvalve.wire.compression import stream_decoder
 from checkvalve.wire.jsontext import parse_json
+from checkvalve.wire.protocols import aws_events
 from checkvalve.wire.protocols.base import Answer
 from checkvalve.wire.protocols.sse import EventReader
 
 
 def _is_stream(head: Reply) -> bool:
-    return media_type(head.headers) == "text/event-stream"
+    return media_type(head.headers) in ("text/event-stream", aws_events.MEDIA_TYPE)
 
 
 def needs_whole(sent: Committed, head: Reply) -> bool:
@@ -52,15 +53,21 @@ async def inspect(ctx: Context, sent: Committed, result: Result) -> None:
                 guard.inspect(ctx, sent, Inspection(answers, scopes), result)
     except (Refusal, *FAILURES) as error:
         cause = sent.redactor.seeing(scopes).error(error)
+        is_unread = not scopes and (result.reply is None or isinstance(error, TooLarge))
         if result.reply is None and all(action.only_summarises for action in sent.actions):
             result.summary_use = SummaryUse(used=False, lost=cause)
-        else:
+        elif not (is_unread and _only_counts(sent) and limits.estimate(ctx, sent, result)):
             result.withheld = Redacted(f"Its result could not be checked. {cause}")
     if result.withheld and sent.call.shadow:
         result.unenforced, result.withheld = (
             Unenforced(Verdict.UNVERIFIED, result.withheld),
             Redacted(),
         )
+
+
+def _only_counts(sent: Committed) -> bool:
+    is_checked = any(action.checks_reply or action.model for action in sent.actions)
+    return not (is_checked or has_invariants(sent))
 
 
 async def _read_again(ctx: Context, sent: Committed, result: Result) -> list[Scope]:
@@ -83,7 +90,9 @@ def stream_reader(
     ):
         return None
     result.is_stream = True
-    events, commits = EventReader(), itertools.count(1)
+    is_binary = media_type(head.headers) == aws_events.MEDIA_TYPE
+    events = aws_events.FrameReader(ctx.bounds.size) if is_binary else EventReader()
+    commits = itertools.count(1)
     decode = stream_decoder(head.headers, ctx.bounds.size)
 
     async def read(piece: bytes) -> None:

@@ -121,4 +121,8 @@ def _over_http(ctx: Context, access: Access, read: Read, kind: str) -> tuple[Req
         path = access.endpoint("graphql").path
         read = replace(read, method="POST", path="", query={}, json=graphql_query(read, kind))
         message = GraphqlMessage(read.json, ctx.bounds)
+    for sent, named in access.api.aliases.items():
+        if read.path.startswith(f"{named}/"):
+            read = replace(read, path=sent + read.path.removeprefix(named))
+            break
     return http_read(read, access.base.origin, path, access.headers, access.tokens), message

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from checkvalve.core.http import Reply, Request
-from checkvalve.engine.ports import Broken
+from checkvalve.engine.ports import Broken, Meter
 from checkvalve.server.gateway import websocket
 from checkvalve.server.gateway.aiohttp_private import VerbatimResponse, WholeResponse
 from checkvalve.server.gateway.upstream import HttpUpstream
@@ -78,5 +78,7 @@ class HttpClient:
         if self._request.transport is not None:
             self._request.transport.abort()
 
-    async def relay_websocket(self, request: Request, stamp: dict[str, str]) -> None:
-        self.response = await websocket.relay(self._request, request, self._upstream, stamp)
+    async def relay_websocket(
+        self, request: Request, stamp: dict[str, str], meter: Meter | None
+    ) -> None:
+        self.response = await websocket.relay(self._request, request, self._upstream, stamp, meter)

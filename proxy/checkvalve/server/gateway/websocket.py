@@ -1,4 +1,4 @@
-"""Relays a WebSocket that an action allows. Its messages are not checked."""
+"""Relays a WebSocket that an action allows. No rule sees its messages, but a budget may."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.http import Headers, Request
-from checkvalve.engine.ports import Broken, NotSent
+from checkvalve.engine.ports import Broken, Meter, NotSent
 from checkvalve.server.gateway.upstream import HttpUpstream, cause
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -17,7 +17,11 @@ _LARGEST_MESSAGE = 64 * 1024 * 1024
 
 
 async def relay(
-    incoming: web.BaseRequest, request: Request, upstream: HttpUpstream, stamp: dict[str, str]
+    incoming: web.BaseRequest,
+    request: Request,
+    upstream: HttpUpstream,
+    stamp: dict[str, str],
+    meter: Meter | None,
 ) -> web.WebSocketResponse:
     if incoming.method != "GET" or not web.WebSocketResponse().can_prepare(incoming).ok:
         raise Unreadable("The WebSocket handshake is malformed.")
@@ -44,15 +48,22 @@ async def relay(
     async with far:
         with contextlib.suppress(OSError):
             await near.prepare(incoming)
-            await asyncio.gather(_copy(near, far), _copy(far, near))
+            await asyncio.gather(_copy(near, far), _copy(far, near, meter))
     return near
 
 
-async def _copy(source: Socket, sink: Socket) -> None:
+async def _copy(source: Socket, sink: Socket, meter: Meter | None = None) -> None:
     with contextlib.suppress(OSError, aiohttp.ClientError):
         while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
             if message.type is WSMsgType.TEXT:
-                await sink.send_str(message.data)
+                spent = await meter(message.data) if meter else ""
+                await sink.send_str(message.data)  # it has been paid for
+                if spent:
+                    await source.close(code=WSCloseCode.GOING_AWAY)
+                    await sink.close(
+                        code=WSCloseCode.POLICY_VIOLATION, message=spent.encode()[:120]
+                    )
+                    return
             else:
                 await sink.send_bytes(message.data)
         if message.type is WSMsgType.CLOSE:

@@ -16,7 +16,7 @@ from checkvalve.core.values import as_text, dig
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
-from checkvalve.engine.ports import Client, NotSent
+from checkvalve.engine.ports import Client, Meter, NotSent
 from checkvalve.engine.resuming import send_approved
 from checkvalve.engine.send.relay import refusal_reply
 from checkvalve.engine.state import keys
@@ -83,7 +83,9 @@ class Exchange:
     def abort(self) -> None:
         self._pieces.clear()
 
-    async def relay_websocket(self, request: Request, stamp: dict[str, str]) -> None:
+    async def relay_websocket(
+        self, request: Request, stamp: dict[str, str], meter: Meter | None
+    ) -> None:
         raise NotSent("stdio has no WebSocket")
 
 

@@ -18,7 +18,7 @@ from checkvalve.core.verdicts import Refusal
 from checkvalve.policy.model import Api
 from checkvalve.policy.routes import READ_METHODS
 from checkvalve.wire.payload import FORM, MULTIPART, Payload, header_map, is_json
-from checkvalve.wire.protocols import aws_s3
+from checkvalve.wire.protocols import aws_reads, aws_s3
 from checkvalve.wire.protocols.aws_errors import Shape, error_reply, proof_of
 from checkvalve.wire.protocols.aws_services import UNKNOWN, Service, service_of
 from checkvalve.wire.protocols.base import Message, Proof
@@ -91,7 +91,8 @@ class AwsMessage(Message):
             payload.body()  # its own complaint says more
             raise Unreadable(f"A call to {service.name} needs an Action, in its query or form.")
         elif service.name != UNKNOWN:
-            effect: Effect = "read" if request.method in READ_METHODS else "write"
+            reads = request.method in READ_METHODS or aws_reads.is_read(service.name, request)
+            effect: Effect = "read" if reads else "write"
             self.operations = [Operation("aws", f"{service.name}:{request.method}", effect, None)]
 
     def _names(self, segments: Segments, payload: Payload) -> dict[str, list[str]]:

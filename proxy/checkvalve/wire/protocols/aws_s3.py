@@ -98,6 +98,13 @@ _OF_OBJECT: _Names = {
 _COPYING = {"PutObject": "CopyObject", "UploadPart": "UploadPartCopy"}
 _UPLOADS = ("PutObject", "PostObject", "UploadPart")
 _PARAMETERS = ("id", "partNumber", "prefix", "uploadId", "versionId")
+_OPTIONS = {
+    "x-amz-acl": "acl",
+    "x-amz-copy-source": "copySource",
+    "x-amz-object-ownership": "ownership",
+    "x-amz-server-side-encryption-customer-algorithm": "customerEncryption",
+    "x-amz-website-redirect-location": "redirect",
+}
 _HARMLESS = re.compile(r"x-.*|content-.*|select-type|awsaccesskeyid|signature|expires", re.I)
 _CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,16})(?:;chunk-signature=[^\r\n]*)?\r\n")
 _TRAILER_SIGNATURE = re.compile(rb"x-amz-trailer-signature:[^\r\n]*")
@@ -148,8 +155,7 @@ def _address(path: str, segments: Segments, bucket: str) -> tuple[str, str]:
 def _options(request: Request, query: forms.Pairs) -> dict[str, Any]:
     """A presigned URL carries in its query what is otherwise a header."""
     pairs = [*header_map(request.headers).items(), *((n.lower(), v) for n, v in query)]
-    wanted = {"x-amz-acl": "acl", "x-amz-copy-source": "copySource"}
-    found = [(wanted[name], value) for name, value in pairs if name in wanted]
+    found = [(_OPTIONS[name], value) for name, value in pairs if name in _OPTIONS]
     found += [(name, value) for name, value in query if name in _PARAMETERS]
     options: dict[str, Any] = {}
     for name, value in found:
@@ -157,7 +163,14 @@ def _options(request: Request, query: forms.Pairs) -> dict[str, Any]:
             raise given_twice(name)
     if grants := [f"{name}: {value}" for name, value in pairs if name.startswith("x-amz-grant-")]:
         options["grants"] = sorted(grants)
+    if locks := [f"{name}: {value}" for name, value in pairs if _locks(name, value)]:
+        options["locks"] = sorted(locks)
     return options
+
+
+def _locks(name: str, value: str) -> bool:
+    is_lock = name.startswith(("x-amz-object-lock-", "x-amz-bucket-object-lock-"))
+    return is_lock and value.lower() not in ("false", "off")
 
 
 def _document(request: Request) -> str:

@@ -9,7 +9,15 @@ from checkvalve.wire.forms import Pairs
 
 UNKNOWN = "unknown"
 
-_AWS_HOST = re.compile(r"(.+)\.(?:amazonaws\.com(?:\.cn)?|api\.aws|on\.aws)")
+_DOMAINS = (
+    *("amazonaws.com", "amazonaws.com.cn", "amazonaws.eu", "api.aws", "on.aws"),
+    *("api.amazonwebservices.com.cn", "api.amazonwebservices.eu"),
+    *("c2s.ic.gov", "api.aws.ic.gov", "sc2s.sgov.gov", "api.aws.scloud", "cloud.adc-e.uk"),
+    *("api.cloud-aws.adc-e.uk", "csp.hci.ic.gov", "api.aws.hci.ic.gov"),
+)
+_AWS_HOST = re.compile(rf"(.+)\.(?:{'|'.join(map(re.escape, _DOMAINS))})")
+# AWS's own API for OpenSearch Serverless. A collection is at ID.REGION.aoss, under the same name.
+_AOSS_ITSELF = re.compile(r"aoss(-fips)?\.[a-z0-9-]+\.(amazonaws\.com|api\.aws)")
 _PLACE = re.compile(r"[a-z]{2,4}(-[a-z]+)+-\d+|us-gov|dualstack|fips|global|vpce")
 _S3_LABEL = re.compile(r"s3|s3-(?!control).+|s3express-.+")
 _PRIVATE_LINK = re.compile(r"(^|\.)(bucket|accesspoint)\.vpce-[^.]+$")
@@ -35,10 +43,7 @@ class Service:
     bucket: str  # if the host names one
     scopes: list[list[str]]  # of each signature: key id, region and service
     signed_headers: list[str]
-
-    @property
-    def is_hosted(self) -> bool:
-        return self.name in _HOSTED
+    is_hosted: bool
 
 
 def service_of(request: Request, query: Pairs) -> Service:
@@ -50,14 +55,16 @@ def service_of(request: Request, query: Pairs) -> Service:
     signed = scopes[0][-1].lower() if scopes else ""
     signed = _SIGNING_NAMES.get(signed, signed)
 
-    by_host, bucket = _read_host(plain_host(BaseUrl.parse(request.origin).host))
+    host = plain_host(BaseUrl.parse(request.origin).host)
+    by_host, bucket = _read_host(host)
     if by_host and (by_host in _UNCHECKED or "s3" in (by_host, signed)):
         name = by_host
     else:
         name = signed or by_host or ("s3" if _is_old_s3_signature(signatures, query) else UNKNOWN)
     lists = _SIGNED_HEADERS.findall(signatures)
     lists += [value for name, value in query if name == "X-Amz-SignedHeaders"]
-    return Service(name, bucket, scopes, ";".join(lists).lower().split(";"))
+    is_hosted = name in _HOSTED and not _AOSS_ITSELF.fullmatch(host)
+    return Service(name, bucket, scopes, ";".join(lists).lower().split(";"), is_hosted)
 
 
 def _read_host(host: str) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.policy.model import Api
 from checkvalve.wire.jsontext import parse_json
 from checkvalve.wire.payload import Payload
-from checkvalve.wire.protocols import aws, git, jsonrpc, mcp, oauth
+from checkvalve.wire.protocols import aws, git, jsonrpc, mcp, oauth, vendors
 from checkvalve.wire.protocols.base import PLAIN, Message, json_reply
 
 
@@ -30,7 +30,7 @@ def detect(
     message = _named_protocol(api, segments, request, payload, bounds)
     if message is PLAIN and request.method == "POST" and jsonrpc.is_json_rpc(payload.json):
         return jsonrpc.JsonRpcMessage(payload.json)
-    return message
+    return vendors.detect(api.dialect, segments) if message is PLAIN else message
 
 
 class _OldTransport(Message):
