@@ -44,3 +44,15 @@ tests:
     - {call: POST /v1/messages/batches, expect: held, fired: daily_batches}
     - {call: POST /v1/files, text: one, reply: {id: file_1}}
     - {call: POST /v1/files, text: two, expect: held, fired: hourly_writes}
+
+  the cache and compactions count:
+    - call: POST /v1/messages
+      reply: {model: m, usage: {input_tokens: 1, cache_creation_input_tokens: 19999999, cache_read_input_tokens: 100000000}}
+    - call: POST /v1/messages
+      reply:
+        $events:
+          - {message: {model: m, usage: {input_tokens: 5, cache_creation_input_tokens: null, iterations: null}}}
+          - usage:
+              input_tokens: null
+              iterations: [{type: compaction, input_tokens: 19999995}, {type: message, input_tokens: 5}]
+    - {again: blocked, fired: input_tokens, reason: 50000000 is used}

@@ -2,6 +2,8 @@
 # Tools that Anthropic runs for the model, such as a remote MCP server, are not guarded.
 version: 1
 api: anthropic
+# Bedrock is in the aws pack, and Vertex AI in none. Tune: for Microsoft Foundry, add
+# https://RESOURCE.services.ai.azure.com/anthropic.
 upstream: https://api.anthropic.com
 dialect: openai # both SDKs read this shape
 transcript: anthropic # read under --conversations
@@ -17,17 +19,26 @@ unmatched: {read: allow, write: hold}
 # every API.
 approved_models: ["*"]
 
-# Two limits, as a stream may report the two counts in different events. Cached input is left out.
+# Two limits, as a stream may report the two counts in different events.
+# A compaction is in `iterations` alone. Input that is read from the cache counts a tenth, as billed.
 limits:
   input_tokens:
     actions: [generate]
-    sum: response.body.?message.orValue(response.body).?usage.?input_tokens.orValue(0)
+    sum: >-
+      [response.body.?message.?usage.orValue(response.body.?usage.orValue({}))]
+      .map(all, [[all], coalesce(all.?iterations.orValue(null), [])].map(parts, sum(parts.map(u,
+      coalesce(u.?input_tokens.orValue(0), 0) + coalesce(u.?cache_creation_input_tokens.orValue(0), 0)
+      + coalesce(u.?cache_read_input_tokens.orValue(0), 0) / 10))))
+      .map(two, math.greatest(two[0], two[1]))[0]
     max: 50000000 # Tune
     per: run.root # one total over all of a run's conversations; run.id gives each its own
     window: 24h
   output_tokens:
     actions: [generate]
-    sum: response.body.?message.orValue(response.body).?usage.?output_tokens.orValue(0)
+    sum: >-
+      [response.body.?message.?usage.orValue(response.body.?usage.orValue({}))]
+      .map(all, math.greatest(all.?output_tokens.orValue(0),
+      sum(coalesce(all.?iterations.orValue(null), []).map(u, u.?output_tokens.orValue(0)))))[0]
     max: 5000000 # Tune
     per: run.root
     window: 24h
@@ -43,7 +54,9 @@ actions:
     model: response.body.?message.orValue(response.body).?model.orValue('')
 
   count:
-    match: POST /v1/messages/count_tokens
+    match:
+      - POST /v1/messages/count_tokens
+      - POST /v1/organizations/plugin_marketplaces/validate_*
     effect: read
     loops: false
 

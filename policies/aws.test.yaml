@@ -57,3 +57,36 @@ tests:
     - {call: aws sns:Publish, expect: held, fired: hourly_publications}
     - call: aws dynamodb:PutItem
     - {again: held, fired: hourly_writes}
+
+  a launch cannot be split, or bring a role:
+    - {call: aws ec2:RunInstances, args: {MaxCount: 1, InstanceType: t3.micro, IamInstanceProfile.Name: a}, expect: held}
+    - {call: aws ec2:RunInstances, args: {MaxCount: 2, InstanceType: t3.micro}}
+    - {call: aws ec2:RunInstances, args: {MaxCount: 1, InstanceType: t3.nano}, expect: held, fired: launch_size}
+
+  a parameter that gives access or cannot be taken back waits for a person:
+    - {call: aws dynamodb:CreateTable, args: {ResourcePolicy: "{}"}, expect: held}
+    - {call: aws sns:CreateTopic, args: {Attributes.entry.1.key: Policy}, expect: held}
+    - {call: aws secretsmanager:CreateSecret, args: {ForceOverwriteReplicaSecret: true}, expect: held}
+    - {call: aws sns:Publish, args: {PhoneNumber: "+15555550100"}, expect: held}
+    - {call: "PUT https://logs.s3.amazonaws.com/a.txt?x-amz-object-lock-mode=COMPLIANCE", expect: held, action: lock_on_write}
+
+  so does a read that makes a login:
+    - {call: aws sts:GetFederationToken, expect: held}
+    - {call: aws redshift:GetClusterCredentials, args: {DbUser: a}}
+    - {call: aws redshift:GetClusterCredentials, args: {DbUser: a, AutoCreate: "true"}, expect: held}
+    - {call: GET https://iot.us-east-1.amazonaws.com/confirmdestination/x, expect: held}
+
+  a REST service's POST passes only if it reads:
+    - {call: POST https://batch.us-east-1.amazonaws.com/v1/describejobs, json: {jobs: [a]}, times: 2}
+    - {call: POST https://batch.us-east-1.amazonaws.com/v1/submitjob, json: {}, expect: held}
+    - {call: POST https://batch.us-east-1.amazonaws.com/v1/describejobs/../submitjob, json: {}, expect: held}
+    - sent: {aws batch:POST: 2}
+
+  Bedrock's tokens are counted, however they are reported:
+    - used: {tokens: 49999990}
+    - call: POST https://bedrock-runtime.us-east-1.amazonaws.com/model/m/converse
+      reply: {usage: {inputTokens: 1, totalTokens: 4}}
+    - call: POST https://bedrock-runtime.us-east-1.amazonaws.com/model/m/invoke
+      reply: {$headers: {X-Amzn-Bedrock-Input-Token-Count: 2, X-Amzn-Bedrock-Output-Token-Count: 1}}
+    - {again: allowed, reply: {usage: {input_tokens: 1, cache_creation_input_tokens: 2}}}
+    - {again: blocked, fired: tokens, reason: 50000000 is used}

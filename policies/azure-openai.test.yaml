@@ -7,7 +7,7 @@ tests:
       json: {messages: [{role: user, content: Hello}]}
       reply: {model: small, usage: {total_tokens: 10}}
       times: 2
-    - {call: "POST https://shop.openai.azure.com/openai/v1/embeddings", action: compute}
+    - {call: "POST https://shop.openai.azure.com/openai/v1/embeddings", action: measured}
 
   the budget is one total over a run's conversations:
     - call: POST https://shop.openai.azure.com/openai/v1/responses
@@ -38,3 +38,9 @@ tests:
       text: two
       expect: held
       fired: hourly_writes
+
+  embeddings and background responses count:
+    - {call: "POST https://a.openai.azure.com/openai/deployments/d/embeddings", reply: {usage: {total_tokens: 30000000}}}
+    - call: GET /v1/responses/r1
+      reply: {id: r1, status: completed, usage: {total_tokens: 20000000}}
+    - {call: GET /v1/realtime, expect: blocked, fired: tokens}

@@ -23,15 +23,27 @@ limits:
   # A streamed chat completion reports its tokens only if the agent sets
   # stream_options.include_usage. Without that it is not counted, and the log says `unmetered`.
   tokens:
-    actions: [generate]
+    actions: [generate, measured, fetch, connect]
+    # A job counts when it is over. A response that was not made in the background was counted then.
     sum: >-
-      coalesce(response.body.?response.orValue(response.body).?usage.orValue(null), {})
+      call.path.contains('/audio/')
+      && !response.headers[?'content-type'].orValue('').matches('json|event-stream')
+      || response.body.?status.orValue('') in ['queued', 'in_progress', 'finalizing', 'cancelling']
+      || call.method == 'GET' && response.status != 101
+      && response.body.?response.?background.orValue(response.body.?background.orValue(true)) == false ? 0
+      : coalesce(response.body.?response.?usage.orValue(response.body.?usage.orValue(null)), {})
       .?total_tokens.orValue(0)
+    once: >-
+      call.method == 'GET' && response.status != 101
+      || response.body.?response.?background.orValue(response.body.?background.orValue(false)) == true
+      ? response.body.?response.?id.orValue(response.body.?id.orValue('')) : ''
+    # Many embeddings at once can be past --max-body. A token is about four bytes.
+    estimate: int(headers[?'content-length'].orValue('1200000')) / 4
     max: 50000000 # Tune
     per: run.root # one total over all of a run's conversations; run.id gives each its own
     window: 24h
-  # Tune: the most that one agent writes with no person involved. A batch's tokens are not counted
-  # above. An agent's name is its own claim, unless you serve with --require-auth.
+  # Tune: the most that one agent writes with no person involved. A batch's tokens count only
+  # once it is over. An agent's name is its own claim, unless you serve with --require-auth.
   daily_batches: {actions: [batch], max: 20, per: call.agent, window: 24h, then: hold}
   hourly_writes: {max: 2000, per: call.agent, window: 1h, then: hold}
 
@@ -48,24 +60,39 @@ actions:
       - POST /deployments/{deployment}/completions
     model: response.body.?response.orValue(response.body).?model.orValue('')
 
-  # These name no model or no tokens in their replies.
-  compute:
+  # These report tokens, but not the model that decides what the agent does.
+  measured:
     match:
       - POST /v1/embeddings
-      - POST /v1/audio/{task}
+      - POST /v1/audio/transcriptions
       - POST /v1/images/{task}
       - POST /v1/responses/compact
-      - POST /v1/responses/{id}/cancel
-      - POST /responses/{id}/cancel
+      - POST /responses/compact
       - POST /deployments/{deployment}/embeddings
-      - POST /deployments/{deployment}/audio/{task}
+      - POST /deployments/{deployment}/audio/transcriptions
       - POST /deployments/{deployment}/images/{task}
     effect: read
     loops: false
 
-  # A WebSocket passes only where an action names it. Its messages are not checked.
+  fetch:
+    match: ["GET /v1/responses/{id}", "GET /responses/{id}", "GET /v1/batches/{id}", "GET /batches/{id}"]
+
+  # These report none, or must work when the budget is spent.
+  compute:
+    match:
+      - POST /v1/audio/speech
+      - POST /v1/audio/translations
+      - POST /v1/responses/input_tokens
+      - POST /v1/responses/{id}/cancel
+      - POST /responses/{id}/cancel
+      - POST /deployments/{deployment}/audio/speech
+      - POST /deployments/{deployment}/audio/translations
+    effect: read
+    loops: false
+
+  # A WebSocket passes only where an action names it. Only its tokens are looked at.
   connect:
-    match: [GET /realtime, GET /v1/realtime]
+    match: [GET /realtime, GET /v1/realtime, GET /v1/responses]
 
   upload:
     match: [POST /v1/files, POST /files]

@@ -44,3 +44,8 @@ tests:
     - {call: "POST /v1beta/models/small:batchGenerateContent", expect: held, fired: daily_batches}
     - call: POST /upload/v1beta/files
     - {again: held, fired: hourly_writes}
+
+  embeddings and caches count:
+    - {call: "POST /v1beta/models/e:embedContent", reply: {usageMetadata: {promptTokenCount: 30000000}}}
+    - {call: POST /v1beta/cachedContents, reply: {name: cachedContents/a, usageMetadata: {totalTokenCount: 20000000}}}
+    - {call: "POST /v1beta/models/e:embedContent", expect: blocked, fired: tokens}

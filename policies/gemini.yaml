@@ -17,11 +17,14 @@ approved_models: ["*"]
 limits:
   # A stream that was asked for without `alt=sse` is a list, and its last entry has the total.
   tokens:
-    actions: [generate, chat]
+    actions: [generate, chat, embed, cache]
     sum: >-
       [type(response.body) == list ? response.body[size(response.body) - 1] : response.body]
       .map(last, last.?usageMetadata.?totalTokenCount
-      .orValue(coalesce(last.?usage.orValue(null), {}).?total_tokens.orValue(0)))[0]
+      .orValue(last.?usageMetadata.?promptTokenCount
+      .orValue(coalesce(last.?usage.orValue(null), {}).?total_tokens.orValue(0))))[0]
+    # Many embeddings at once can be past --max-body. A token is about four bytes.
+    estimate: int(headers[?'content-length'].orValue('1200000')) / 4
     max: 50000000 # Tune
     per: run.root # one total over all of a run's conversations; run.id gives each its own
     window: 24h
@@ -44,13 +47,18 @@ actions:
     match: POST /{version}/openai/chat/completions
     model: response.body.?model.orValue('')
 
+  embed:
+    match:
+      - POST /{version}/models/{model}:embedContent
+      - POST /{version}/models/{model}:batchEmbedContents
+      - POST /{version}/openai/embeddings
+    effect: read
+    loops: false
+
   compute:
     match:
       - POST /{version}/models/{model}:countTokens
-      - POST /{version}/models/{model}:embedContent
-      - POST /{version}/models/{model}:batchEmbedContents
       - POST /{version}/models/{model}:predict
-      - POST /{version}/openai/embeddings
     effect: read
     loops: false
 

@@ -112,3 +112,78 @@ tests:
     - {<<: *issue, expect: held, fired: daily_issues_and_pulls}
     - {call: POST /repos/acme/app/git/blobs, json: {content: a}}
     - {call: POST /repos/acme/app/git/blobs, json: {content: b}, expect: held, fired: hourly_writes}
+
+  a renamed repository has the same actions under its id:
+    - upstream: {GET /repositories/42/issues/1: {number: 1, labels: []}, PUT /repositories/42/issues/1/labels: []}
+    - {call: POST /repos/acme/old/issues, json: {title: A}, reply: 301, outcome: failed}
+    - {call: POST /repositories/42/pulls/7/reviews, json: {event: APPROVE}, expect: held, action: review}
+    - {call: POST /repositories/42/issues/1/labels, json: {labels: [bug]}, action: label}
+    - rollback: [undone]
+    - sent: {PUT /repositories/42/issues/1/labels: 1}
+
+  a lost comment is found by its author, whatever the clock says:
+    - upstream:
+        GET /repos/acme/app/issues/1/comments: []
+        GET /user: 403 # as for an app's token
+        POST /graphql: {data: {viewer: {login: "agent[bot]"}}}
+    - call: POST /repos/acme/app/issues/1/comments
+      json: {body: LGTM}
+      reply: lost
+      changes:
+        GET /repos/acme/app/issues/1/comments: [&theirs {id: 1, body: LGTM, user: {login: other}, created_at: 2027-01-15T07:00:00Z}]
+      expect: unknown
+    - {again: unknown, reason: someone else's}
+    - upstream:
+        GET /repos/acme/app/issues/1/comments: [*theirs, {<<: *theirs, id: 2, user: {login: "agent[bot]"}}]
+    - {again: replayed, receives: {id: 2}}
+
+  a read-back reads one page of a long list of issues:
+    - upstream:
+        GET /repos/acme/app/issues: {$body: [], $headers: {Link: '</repos/acme/app/issues?page=2>; rel="next"'}}
+    - {<<: *issue, reply: lost, expect: unknown}
+    - again: unknown
+    - sent: {"GET /repos/acme/app/issues?page=2": 0}
+
+  files are committed alone only to a topic branch, and never to a workflow:
+    - {call: PUT /repos/acme/app/contents/a/b.txt, json: {branch: fix}}
+    - {call: DELETE /repos/acme/app/contents/a/b.txt, json: {branch: fix}}
+    - {call: PUT /repos/acme/app/contents/a.txt, json: {}, expect: held, reason: the default branch}
+    - {call: PUT /repos/acme/app/contents/a.txt, json: {branch: refs/heads/main}, expect: held}
+    - {call: PUT /repos/acme/app/contents/.github/workflows/a.yml, json: {branch: fix}, expect: held}
+    - {call: graphql createCommitOnBranch, args: {input: {branch: {branchName: fix}}}}
+    - {call: graphql createCommitOnBranch, args: {input: {branch: {branchName: main}}}, expect: held}
+    - {call: graphql createCommitOnBranch, args: {input: {branch: {id: R_1, branchName: fix}}}, expect: held}
+    - call: graphql createCommitOnBranch
+      args: {input: {branch: {branchName: fix}, fileChanges: {additions: [{path: .github/workflows/a.yml}]}}}
+      expect: held
+
+  a pull request is edited and reviewed alone, but opened to others or approved by a person:
+    - {call: PATCH /repos/acme/app/pulls/7, json: {body: New.}}
+    - {call: PATCH /repos/acme/app/pulls/7, json: {maintainer_can_modify: true}, expect: held}
+    - {call: POST /repos/acme/app/pulls/7/reviews/1/events, json: {event: APPROVE}, expect: held}
+    - {call: graphql updatePullRequest, args: {input: {pullRequestId: PR_7, labelIds: [L_1]}}}
+    - {call: graphql updatePullRequest, args: {input: {maintainerCanModify: true}}, expect: held}
+    - {call: graphql addPullRequestReview, args: {input: {event: COMMENT}}}
+    - {call: graphql addPullRequestReview, args: {input: {event: APPROVE}}, expect: held}
+    - {call: graphql submitPullRequestReview, args: {input: {event: DISMISS}}, expect: held}
+    - call: GET /repos/acme/app/pulls/7
+    - {call: graphql enqueuePullRequest, args: {input: {pullRequestId: PR_7, jump: true}}, expect: held}
+
+  only a person sets another agent to work:
+    - &assigning
+      call: graphql createIssue
+      args: {input: {id: PR_7, assignableId: PR_7, repositoryId: R_1, title: A, agentAssignment: {baseRef: main}}}
+      expect: held
+      reason: another agent
+    - {<<: *assigning, call: graphql updateIssue}
+    - {<<: *assigning, call: graphql addAssigneesToAssignable}
+    - {<<: *assigning, call: graphql replaceActorsForAssignable}
+
+  the MCP server is guarded:
+    - {call: POST https://api.githubcopilot.com/mcp/, json: {jsonrpc: "2.0", id: 1, method: tools/list}}
+    - call: POST https://api.githubcopilot.com/mcp/
+      json: {jsonrpc: "2.0", id: 2, method: tools/call, params: {name: issue_read}}
+      action: read_tool
+    - call: POST https://api.githubcopilot.com/mcp/
+      json: {jsonrpc: "2.0", id: 3, method: tools/call, params: {name: merge_pull_request}}
+      expect: held

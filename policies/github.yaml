@@ -3,8 +3,20 @@
 version: 1
 api: github
 # Tune: for Enterprise Server, [https://HOST/api/v3, https://HOST/api, https://HOST].
-upstream: [https://api.github.com, https://uploads.github.com, https://github.com]
+upstream:
+  - https://api.github.com
+  - https://uploads.github.com
+  - https://github.com
+  - https://api.githubcopilot.com # its MCP server is at /mcp
+  - https://api.githubcopilot.com/mcp/readonly
 dialect: github
+
+constants:
+  # Tune: the branches that change only by a merge, or with a person's approval.
+  guarded: '^(refs/)?(heads/)?(main|master|trunk|develop|production|gh-pages|release([/-].*)?)$'
+
+# A call to a renamed repository is sent on to /repositories/ID. No owner can be called "-".
+aliases: {/repositories: /repos/-}
 
 redact: [encrypted_value]
 
@@ -79,6 +91,12 @@ resources:
         ... on Assignable { assignees(first: 100) { nodes { id } } } } }
       variables: {id: "{id}"}
     watch: [data.node]
+  # Who the token is. An app's token is refused the first of these.
+  user:
+    read: GET /user
+  viewer:
+    read: POST /graphql
+    json: {query: "{ viewer { login } }"}
 
 # GitHub has no idempotency keys. After a lost reply, `reconcile` looks for the call's effect; if it
 # finds none, a person decides. Tune: with `settle: 10m` beside `found`, the agent may then retry.
@@ -99,7 +117,14 @@ actions:
       found: >-
         response.body.filter(i, i.title.trim() == args.title.trim()
         && i.?pull_request.orValue(null) == null
-        && int(timestamp(i.created_at)) >= call.sent_at - 5)
+        && int(timestamp(i.created_at)) >= response.not_before)
+      pages: 1
+      state: &me
+        user: user()
+        viewer: "state.user == null ? viewer() : null"
+      ours: &ours >-
+        !has(item.user) || item.user != null && item.user.login ==
+        (state.user != null ? state.user.login : coalesce(state.viewer, {}).?data.?viewer.?login.orValue(''))
     undo: # closes it, as only an admin can delete one; no undo calls back a notification
       send: PATCH /repos/${path.owner}/${path.repo}/issues/${response.body.number}
       json: {state: closed, state_reason: not_planned}
@@ -113,14 +138,13 @@ actions:
         body: {type: string, minLength: 1}
     dedupe: {window: 1h} # Tune: shorter if your agent repeats commands such as /retest
     reconcile:
-      # The oldest come first, so this starts at the full hour before the call.
-      read: GET /repos/${path.owner}/${path.repo}/issues/${path.number}/comments
-      args:
-        since: ${string(timestamp((call.sent_at - 5) / 3600 * 3600))}
-        per_page: 100
+      read: GET /repos/${path.owner}/${path.repo}/issues/${path.number}/comments?per_page=100
       found: >-
         response.body.filter(c, c.body.trim() == args.body.trim()
-        && int(timestamp(c.created_at)) >= call.sent_at - 5)
+        && int(timestamp(c.created_at)) >= response.not_before)
+      pages: 10 # the oldest come first
+      state: *me
+      ours: *ours
     undo:
       send: DELETE /repos/${path.owner}/${path.repo}/issues/comments/${response.body.id}
 
@@ -131,6 +155,48 @@ actions:
       send: PATCH /repos/${path.owner}/${path.repo}/issues/${response.body.number}
       json: {state: closed}
 
+  edit_pull:
+    match: PATCH /repos/{owner}/{repo}/pulls/{number}
+    rules:
+      - hold: args.?maintainer_can_modify.orValue(false) != false
+        reason: &opens_branch Letting others push to the branch needs a person.
+    idempotent: true
+    irreversible: &in_history What it said before is not recorded here. GitHub's history has it.
+
+  edit_comment:
+    match:
+      - PATCH /repos/{owner}/{repo}/issues/comments/{id}
+      - PATCH /repos/{owner}/{repo}/pulls/comments/{id}
+      - PUT /repos/{owner}/{repo}/pulls/{number}/reviews/{id}
+    idempotent: true
+    irreversible: *in_history
+
+  # Tune: what else the agent may do alone. A second one of these changes nothing.
+  routine:
+    match:
+      - POST /repos/{owner}/{repo}/labels
+      - POST /repos/{owner}/{repo}/issues/{number}/reactions
+      - POST /repos/{owner}/{repo}/issues/comments/{id}/reactions
+      - POST /repos/{owner}/{repo}/pulls/comments/{id}/reactions
+      - POST /repos/{owner}/{repo}/pulls/{number}/requested_reviewers/rerequest
+      - DELETE /repos/{owner}/{repo}/pulls/{number}/requested_reviewers
+    idempotent: true
+    irreversible: &by_hand The policy has no undo for this. It can be put back on GitHub.
+
+  commit_file:
+    match:
+      - PUT /repos/{owner}/{repo}/contents/{file...}
+      - DELETE /repos/{owner}/{repo}/contents/{file...}
+    vars:
+      branch: coalesce(args.?branch.orValue(null), '').trim()
+    rules:
+      - hold: vars.branch == '' || vars.branch.matches(constants.guarded)
+        reason: "A commit to ${vars.branch == '' ? 'the default branch' : vars.branch} needs a person."
+      - hold: path.file.lowerAscii().startsWith('.github/workflows/')
+        reason: &workflow A workflow runs with the repository's secrets, so changing one needs a person.
+    idempotent: true # GitHub wants the id of the file that is replaced, and so refuses a repeat
+    irreversible: &committed The commit stays in the branch's history.
+
   review_comment:
     match:
       - POST /repos/{owner}/{repo}/pulls/{number}/comments
@@ -140,7 +206,9 @@ actions:
       send: DELETE /repos/${path.owner}/${path.repo}/pulls/comments/${response.body.id}
 
   review:
-    match: POST /repos/{owner}/{repo}/pulls/{number}/reviews
+    match:
+      - POST /repos/{owner}/{repo}/pulls/{number}/reviews
+      - POST /repos/{owner}/{repo}/pulls/{number}/reviews/{id}/events
     rules:
       - require: args.?event.orValue('COMMENT') in ['COMMENT', 'REQUEST_CHANGES', 'APPROVE']
         reason: A review's event is COMMENT, REQUEST_CHANGES or APPROVE.
@@ -173,6 +241,8 @@ actions:
   label:
     match:
       - POST /repos/{owner}/{repo}/issues/{number}/labels
+      - PUT /repos/{owner}/{repo}/issues/{number}/labels
+      - DELETE /repos/{owner}/{repo}/issues/{number}/labels
       - DELETE /repos/{owner}/{repo}/issues/{number}/labels/{name}
     state: *issue
     undo:
@@ -239,14 +309,10 @@ actions:
   # ruleset on GitHub forbid force pushes.
   push:
     match: POST /{repo...}/git-receive-pack
-    vars:
-      # Tune: the branches that change only by a merge, or with a person's approval.
-      guarded: &guarded >-
-        '^refs/heads/(main|master|trunk|develop|production|gh-pages|release([/-].*)?)$'
     rules:
       - hold: args.deletes
         reason: Deleting ${args.ref} of ${path.repo} needs a person.
-      - hold: args.ref.matches(vars.guarded) && !args.creates && !args.deletes
+      - hold: args.ref.matches(constants.guarded) && !args.creates && !args.deletes
         reason: A push to ${args.ref} of ${path.repo} (${args.old} to ${args.new}) needs a person.
       # Tune: drop `!args.creates` if a new tag starts a release.
       - hold: "!args.ref.startsWith('refs/heads/') && !args.creates && !args.deletes"
@@ -270,6 +336,7 @@ actions:
       - POST /repos/{owner}/{repo}/git/blobs
       - POST /repos/{owner}/{repo}/git/trees
       - POST /repos/{owner}/{repo}/git/commits
+      - POST /repos/{owner}/{repo}/git/tags
     idempotent: true
     irreversible: An object cannot be deleted, and does nothing while no ref leads to it.
 
@@ -284,12 +351,10 @@ actions:
     match: PATCH /repos/{owner}/{repo}/git/refs/{ref...}
     state:
       ref: ref(path.owner, path.repo, path.ref)
-    vars:
-      guarded: *guarded
     rules:
       - hold: args.?force.orValue(false) != false
         reason: A forced update of ${path.ref} can drop commits, so it needs a person.
-      - hold: "!path.ref.startsWith('heads/') || ('refs/' + path.ref).matches(vars.guarded)"
+      - hold: "!path.ref.startsWith('heads/') || path.ref.matches(constants.guarded)"
         reason: Moving ${path.ref} needs a person.
     undo:
       send: PATCH /repos/${path.owner}/${path.repo}/git/refs/${path.ref}
@@ -333,6 +398,32 @@ actions:
     match: [POST /markdown, POST /markdown/raw]
     effect: read
 
+  look_up:
+    match:
+      - POST /applications/{client}/token
+      - POST /orgs/{org}/attestations/bulk-list
+      - POST /users/{user}/attestations/bulk-list
+      - POST /repos/{owner}/{repo}/releases/generate-notes
+    effect: read
+
+  # Every other tool of GitHub's MCP server waits for a person.
+  read_tool:
+    match:
+      - mcp get_*
+      - mcp list_*
+      - mcp search_*
+      - mcp *_get
+      - mcp *_list
+      - mcp issue_read
+      - mcp pull_request_read
+    effect: read
+
+  # Copilot's models share the MCP server's host.
+  ask_model:
+    match: [POST /chat/completions, POST /responses, POST /v1/messages, POST /embeddings]
+    effect: read
+    loops: false
+
   # Each call makes a new short-lived token, and a GitHub App can do nothing without one.
   installation_token:
     match: POST /app/installations/{id}/access_tokens
@@ -341,6 +432,9 @@ actions:
   # The reply that a read-back gives has the fields of its query, not those that the agent selected.
   graphql_create_issue:
     match: graphql createIssue
+    rules: &no_agent
+      - hold: args.input.?agentAssignment.orValue(null) != null
+        reason: This sets another agent to work on a repository, so it needs a person.
     dedupe:
       window: 24h
       ignore: [input.clientMutationId]
@@ -359,11 +453,12 @@ actions:
       json:
         query: >-
           query($id: ID!) { node(id: $id) { ... on Repository {
-          issues(last: 50) { nodes { id number url title createdAt } } } } }
+          issues(last: 50) { nodes { id number url title createdAt viewerDidAuthor } } } } }
         variables: {id: "${args.input.repositoryId}"}
       found: >-
         response.body.data.node.issues.nodes.filter(i, i.title.trim() == args.input.title.trim()
-        && int(timestamp(i.createdAt)) >= call.sent_at - 5).map(i, {'issue': i})
+        && int(timestamp(i.createdAt)) >= response.not_before && i.?viewerDidAuthor.orValue(true))
+        .map(i, {'issue': i})
     undo: # beside other fields, an alias could give this name to another issue
       when: size(response.body.data) == 1 && response.body.data.?createIssue.?issue.?id.hasValue()
       send: graphql closeIssue
@@ -381,12 +476,13 @@ actions:
       json:
         query: >-
           query($id: ID!) { node(id: $id) {
-          ... on Issue { comments(last: 50) { nodes { id url body createdAt } } }
-          ... on PullRequest { comments(last: 50) { nodes { id url body createdAt } } } } }
+          ... on Issue { comments(last: 50) { nodes { id url body createdAt viewerDidAuthor } } }
+          ... on PullRequest { comments(last: 50) { nodes { id url body createdAt viewerDidAuthor } } } } }
         variables: {id: "${args.input.subjectId}"}
       found: >-
         response.body.data.node.comments.nodes.filter(c, c.body.trim() == args.input.body.trim()
-        && int(timestamp(c.createdAt)) >= call.sent_at - 5).map(c, {'commentEdge': {'node': c}})
+        && int(timestamp(c.createdAt)) >= response.not_before && c.?viewerDidAuthor.orValue(true))
+        .map(c, {'commentEdge': {'node': c}})
     undo:
       when: size(response.body.data) == 1 && response.body.data.?addComment.?commentEdge.?node.?id.hasValue()
       send: graphql deleteIssueComment
@@ -422,6 +518,7 @@ actions:
   graphql_edit_issue:
     match: graphql updateIssue
     state: {node: node(args.input.id)}
+    rules: *no_agent
     outcome: *mutation
     undo:
       when: args.input.all(field, field in ['id', 'clientMutationId', 'title', 'body'])
@@ -476,6 +573,7 @@ actions:
 
   graphql_assign:
     match: graphql addAssigneesToAssignable
+    rules: *no_agent
     state: {node: node(args.input.assignableId)}
     outcome: *mutation
     undo:
@@ -495,9 +593,81 @@ actions:
       fields: [clientMutationId]
 
   graphql_request_review:
-    match: graphql requestReviews
+    match: [graphql requestReviews, graphql requestReviewsByLogin, graphql rerequestReviews]
     outcome: *mutation
     irreversible: It may replace the reviewers, and who had been asked before is not recorded.
+
+  graphql_edit_pull:
+    match: graphql updatePullRequest
+    rules:
+      - hold: coalesce(args.input.?maintainerCanModify.orValue(null), false)
+        reason: *opens_branch
+    outcome: *mutation
+    idempotent: true
+    irreversible: *in_history
+
+  graphql_set_assignees:
+    match: graphql replaceActorsForAssignable
+    rules: *no_agent
+    outcome: *mutation
+    idempotent: true
+    irreversible: *by_hand
+
+  graphql_review:
+    match: [graphql addPullRequestReview, graphql submitPullRequestReview]
+    rules:
+      - hold: args.input.?event.orValue(null) == 'APPROVE' # Tune
+        reason: An approval may count as a required review, so it needs a person.
+      - hold: args.input.?event.orValue(null) == 'DISMISS'
+        reason: Dismissing a review needs a person.
+    dedupe: {window: 1h, ignore: [input.clientMutationId]}
+    outcome: *mutation
+    irreversible: A review that has been submitted cannot be deleted.
+
+  graphql_review_comment:
+    match:
+      - graphql addPullRequestReviewComment
+      - graphql addPullRequestReviewThread
+      - graphql addPullRequestReviewThreadReply
+    dedupe: {window: 1h, ignore: [input.clientMutationId]}
+    outcome: *mutation
+    irreversible: *by_hand
+
+  graphql_routine:
+    match:
+      - graphql addReaction
+      - graphql removeReaction
+      - graphql closePullRequest
+      - graphql reopenPullRequest
+      - graphql convertPullRequestToDraft
+      - graphql markPullRequestReadyForReview
+      - graphql resolveReviewThread
+      - graphql unresolveReviewThread
+      - graphql updateIssueComment
+      - graphql updatePullRequestReview
+      - graphql updatePullRequestReviewComment
+    outcome: *mutation
+    idempotent: true
+    irreversible: *by_hand
+
+  graphql_commit:
+    match: graphql createCommitOnBranch
+    vars:
+      # An id does not say which branch it is.
+      branch: >-
+        args.input.branch.?id.orValue(null) != null ? ''
+        : coalesce(args.input.branch.?branchName.orValue(null), '').trim()
+      changes: coalesce(args.input.?fileChanges.orValue(null), {})
+    rules:
+      - hold: vars.branch == '' || vars.branch.matches(constants.guarded)
+        reason: "A commit to ${vars.branch == '' ? 'a branch that is not named' : vars.branch} needs a person."
+      - hold: >-
+          vars.changes.exists(kind, coalesce(vars.changes[kind], [])
+          .exists(file, file.path.lowerAscii().contains('.github/workflows/')))
+        reason: *workflow
+    outcome: *mutation
+    idempotent: true # GitHub wants the branch's head, and so refuses a repeat
+    irreversible: *committed
 
   graphql_merge:
     match: [graphql mergePullRequest, graphql enqueuePullRequest]
@@ -510,6 +680,8 @@ actions:
         reason: There is no such pull request.
       - require: coalesce(args.input.?expectedHeadOid.orValue(null), vars.head) == vars.head
         reason: The head is now ${vars.head}. Read what has changed before you merge.
+      - hold: coalesce(args.input.?jump.orValue(null), false)
+        reason: Jumping the merge queue needs a person.
     outcome: *mutation
     irreversible: A merge can be reverted, but what it set off has run.
 

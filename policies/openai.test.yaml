@@ -40,3 +40,26 @@ tests:
     - {call: POST /batches, expect: held, fired: daily_batches}
     - {call: POST /conversations, reply: {id: conv_1}}
     - {again: held, fired: hourly_writes}
+
+  a background response counts once, when it is over:
+    - {call: POST /responses, json: {background: true}, reply: {id: r1, model: m, status: queued, usage: null}}
+    - call: GET /responses/r1
+      reply: {id: r1, status: completed, background: true, usage: {total_tokens: 30000000}}
+      times: 3
+    - call: GET /responses/r1?stream=true
+      reply: {$events: [{response: {id: r1, background: true, usage: {total_tokens: 30000000}}}]}
+    - {call: GET /responses/r0, reply: {id: r0, background: false, usage: {total_tokens: 30000000}}}
+    - {call: GET /batches/b1, reply: {id: b1, status: in_progress, usage: {total_tokens: 5}}}
+    - {call: GET /batches/b1, reply: {id: b1, status: completed, usage: {total_tokens: 20000000}}}
+    - {call: POST /responses, expect: blocked, reason: 50000000 is used}
+    - {call: GET /responses, expect: blocked}
+    - call: POST /responses/r2/cancel
+
+  compaction, embeddings, images and transcriptions count, in every region:
+    - {call: POST /responses/compact, reply: &quarter {usage: {total_tokens: 12500000}}}
+    - {call: "POST https://eu.api.openai.com/v1/embeddings", reply: *quarter}
+    - {call: POST /images/generations, reply: *quarter}
+    - {call: POST /audio/transcriptions, reply: {$text: Hello}}
+    - {call: POST /audio/transcriptions, reply: *quarter}
+    - {call: POST /embeddings, expect: blocked}
+    - {call: POST /traces/ingest, json: {data: []}}

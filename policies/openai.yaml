@@ -2,7 +2,9 @@
 # Tools that OpenAI runs for the model, such as a remote MCP server, are not guarded.
 version: 1
 api: openai
-upstream: https://api.openai.com/v1 # Tune: or a compatible server
+upstream: # Tune: or a compatible server
+  - https://api.openai.com/v1
+  - https://*.api.openai.com/v1 # the regions. For those that begin with mtls, set `certificate`
 dialect: openai
 transcript: openai # read under --conversations
 
@@ -19,15 +21,27 @@ limits:
   # A streamed chat completion reports its tokens only if the agent sets
   # stream_options.include_usage. Without that it is not counted, and the log says `unmetered`.
   tokens:
-    actions: [generate]
+    actions: [generate, measured, fetch, connect]
+    # A job counts when it is over. A response that was not made in the background was counted then.
     sum: >-
-      coalesce(response.body.?response.orValue(response.body).?usage.orValue(null), {})
+      call.path.contains('/audio/')
+      && !response.headers[?'content-type'].orValue('').matches('json|event-stream')
+      || response.body.?status.orValue('') in ['queued', 'in_progress', 'finalizing', 'cancelling']
+      || call.method == 'GET' && response.status != 101
+      && response.body.?response.?background.orValue(response.body.?background.orValue(true)) == false ? 0
+      : coalesce(response.body.?response.?usage.orValue(response.body.?usage.orValue(null)), {})
       .?total_tokens.orValue(0)
+    once: >-
+      call.method == 'GET' && response.status != 101
+      || response.body.?response.?background.orValue(response.body.?background.orValue(false)) == true
+      ? response.body.?response.?id.orValue(response.body.?id.orValue('')) : ''
+    # Many embeddings at once can be past --max-body. A token is about four bytes.
+    estimate: int(headers[?'content-length'].orValue('1200000')) / 4
     max: 50000000 # Tune
     per: run.root # one total over all of a run's conversations; run.id gives each its own
     window: 24h
-  # Tune: the most that one agent writes with no person involved. A batch's tokens are not counted
-  # above. An agent's name is its own claim, unless you serve with --require-auth.
+  # Tune: the most that one agent writes with no person involved. A batch's tokens count only
+  # once it is over. An agent's name is its own claim, unless you serve with --require-auth.
   daily_batches: {actions: [batch], max: 20, per: call.agent, window: 24h, then: hold}
   hourly_writes: {max: 2000, per: call.agent, window: 1h, then: hold}
 
@@ -37,27 +51,40 @@ actions:
     match: [POST /responses, POST /chat/completions, POST /completions]
     model: response.body.?response.orValue(response.body).?model.orValue('')
 
-  # These name no model or no tokens in their replies.
-  compute:
+  # These report tokens, but not the model that decides what the agent does.
+  measured:
     match:
       - POST /responses/compact
-      - POST /responses/input_tokens
-      - POST /responses/{id}/cancel
+      - POST /decisions
       - POST /embeddings
-      - POST /moderations
-      - POST /audio/speech
       - POST /audio/transcriptions
-      - POST /audio/translations
       - POST /images/generations
       - POST /images/edits
       - POST /images/variations
+    effect: read
+    loops: false
+
+  fetch:
+    match: ["GET /responses/{id}", "GET /batches/{id}"]
+
+  # These report none, or must work when the budget is spent.
+  compute:
+    match:
+      - POST /responses/input_tokens
+      - POST /responses/{id}/cancel
+      - POST /moderations
+      - POST /content_provenance_checks
+      - POST /fine_tuning/alpha/graders/validate
+      - POST /audio/speech
+      - POST /audio/translations
+      - POST /traces/ingest # the Agents SDK exports each run unless it is told not to
       - POST /vector_stores/{id}/search
     effect: read
     loops: false
 
-  # A WebSocket passes only where an action names it. Its messages are not checked.
+  # A WebSocket passes only where an action names it. Only its tokens are looked at.
   connect:
-    match: [GET /realtime, GET /responses]
+    match: [GET /realtime, GET /realtime/translations, GET /responses]
 
   # Two new conversations look alike, and so may two turns of one.
   converse:
@@ -77,6 +104,16 @@ actions:
     match: POST /files
     undo:
       send: DELETE /files/${response.body.id}
+
+  # Tune: drop these two if your agent does no file search.
+  make_store:
+    match: POST /vector_stores
+    undo:
+      send: DELETE /vector_stores/${response.body.id}
+
+  index:
+    match: ["POST /vector_stores/{id}/files", "POST /vector_stores/{id}/file_batches"]
+    irreversible: A rollback takes no file out of a store that was there before.
 
   batch:
     match: POST /batches

@@ -110,3 +110,71 @@ tests:
     - used: {daily_writes: 999}
     - *refund
     - {call: POST /v1/refunds, form: {charge: ch_1, amount: 1}, expect: held, fired: daily_writes}
+
+  a threshold counts what the payment has had:
+    - call: POST /v1/refunds
+      form: {charge: ch_1, amount: 10000}
+      changes: {GET /v1/charges/ch_1: {amount_refunded: 10000}}
+    - {call: POST /v1/refunds, form: {charge: ch_1, amount: 9000}, expect: held, reason: has had 10000}
+    - edit: {GET /v1/payment_intents/pi_open: {amount_capturable: 110000, amount_received: 90000}}
+    - {call: POST /v1/payment_intents/pi_open/capture, form: {amount_to_capture: 10001}, expect: held}
+    - {call: POST /v1/payment_intents/pi_open/capture, form: {amount_to_capture: 0}}
+
+  an equal refund or capture is a retry at first, and later a question:
+    - *refund
+    - &capture {call: POST /v1/payment_intents/pi_open/capture, form: {amount_to_capture: 3000}}
+    - wait: 4m
+    - {<<: *refund, expect: replayed}
+    - {<<: *capture, expect: replayed}
+    - wait: 3h
+    - {call: POST /v1/refunds, form: {payment_intent: pi_1, amount: 500}, expect: held, reason: same intent}
+    - {<<: *capture, expect: held, reason: repeats}
+    - approve: last
+    - {again: replayed}
+    - sent: {POST /v1/refunds: 1, POST /v1/payment_intents/pi_open/capture: 2}
+
+  what is left of a partial capture depends on the API's version:
+    - edit: {GET /v1/charges/ch_1: {amount: 10000, amount_captured: 6000, amount_refunded: 5000}}
+    - {call: POST /v1/refunds, form: {charge: ch_1, amount: 5001}, expect: blocked, reason: Only 1000}
+    - {again: blocked, headers: {Stripe-Version: 2025-03-31.basil}, reason: Only 1000}
+    - {again: blocked, headers: {Stripe-Version: "2024-06-20"}, reason: Only 5000}
+
+  a tip within the card's maximum waits for a person:
+    - edit:
+        GET /v1/payment_intents/pi_open: {amount: 9000, latest_charge: ch_open}
+        GET /v1/charges/ch_open: {payment_method_details: {card: {overcapture: {maximum_amount_capturable: 10800}}}}
+    - {call: POST /v1/payment_intents/pi_open/capture, form: {amount_to_capture: 10800}, expect: held}
+    - {call: POST /v1/payment_intents/pi_open/capture, form: {amount_to_capture: 10801}, expect: blocked}
+
+  money that goes somewhere else waits for a person:
+    - {call: POST /v1/refunds, form: {origin: customer_balance, customer: cus_1, amount: 5}, expect: held}
+    - {call: POST /v1/refunds, form: {charge: ch_1, amount: 5, instructions_email: a@example.com}, expect: held}
+    - {call: POST /v1/refunds, form: {charge: ch_1, amount: 5, reverse_transfer: "true"}, expect: held}
+    - {call: POST /v1/refunds, form: {charge: ch_1, amount: 5, reverse_transfer: "false"}}
+    - {call: POST /v1/charges/ch_open/capture, form: {amount: 5, application_fee_amount: 5}, expect: held}
+    - call: POST /v1/payment_intents/pi_open/capture
+      form: {amount_to_capture: 5, transfer_data: {amount: 5}}
+      expect: held
+
+  a lost refund is found although Stripe's clock is behind:
+    - <<: *refund
+      headers: {Idempotency-Key: ours}
+      reply: lost
+      changes: &refunded
+        GET /v1/refunds: {data: [{id: re_1, amount: 500, created: 1799990000}]}
+        GET /v1/events: {data: [{data: {object: {id: re_1}}, request: {idempotency_key: ours}}]}
+      expect: unknown
+    - {again: replayed, receives: {id: re_1}}
+
+  someone else's equal refund is not taken for the lost one:
+    - {<<: *refund, headers: {Idempotency-Key: another}, reply: lost, changes: *refunded, expect: unknown}
+    - {again: allowed, reply: {id: re_2}, receives: {id: re_2}}
+
+  the MCP server and the host for meter events are guarded:
+    - {call: POST https://meter-events.stripe.com/v2/billing/meter_event_stream, expect: held}
+    - call: POST https://mcp.stripe.com/
+      json: {jsonrpc: "2.0", id: 1, method: tools/call, params: {name: create_refund}}
+      expect: held
+    - call: POST https://mcp.stripe.com/
+      json: {jsonrpc: "2.0", id: 2, method: tools/call, params: {name: list_customers}}
+      action: read_tool

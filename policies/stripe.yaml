@@ -2,8 +2,18 @@
 # Amounts are in a currency's smallest unit: 10000 is 100.00 dollars, but 10,000 yen.
 version: 1
 api: stripe
-upstream: [https://api.stripe.com, https://files.stripe.com, https://connect.stripe.com]
+upstream:
+  - https://api.stripe.com
+  - https://files.stripe.com
+  - https://connect.stripe.com
+  - https://meter-events.stripe.com
+  - https://mcp.stripe.com
 dialect: stripe
+
+# Tune: the most that is refunded, or captured, of one payment with no person involved.
+constants:
+  most_refunded: 10000
+  most_captured: 100000
 
 # With Connect, one key acts for many accounts, and equal calls for two of them are not duplicates.
 identity:
@@ -40,11 +50,26 @@ resources:
   transfer:
     read: GET /v1/transfers/{id}
     watch: [amount_reversed]
+  # An event names the Idempotency-Key of the request that caused it.
+  events:
+    read: GET /v1/events
+    args: {type: "{type}", limit: 100}
 
-# After a lost reply, `reconcile` looks for the call's effect. If that finds nothing, the agent's
-# retry is sent under the first attempt's Idempotency-Key, so that Stripe runs it once at most.
+# After a lost reply, `reconcile` looks for the call's effect. If that finds nothing, or something
+# that Stripe's events put down to another request, the agent's retry is sent under the first
+# attempt's Idempotency-Key, so that Stripe runs it once at most.
 # There is no `settle`: Stripe may complete a call long after it has answered 500.
 actions:
+  refund_balance:
+    match: POST /v1/refunds
+    when: has(args.origin)
+    rules:
+      - hold: true
+        reason: A refund of a customer's cash balance has no charge to check, so it needs a person.
+    dedupe: {window: 24h, retry: 5m, then: hold}
+    upstream_key: Idempotency-Key
+    irreversible: Money that has left cannot be called back.
+
   refund:
     match: POST /v1/refunds
     schema:
@@ -53,6 +78,8 @@ actions:
         charge: {type: string, minLength: 1}
         payment_intent: {type: string, minLength: 1}
         amount: {type: integer, minimum: 1}
+        refund_application_fee: {type: boolean}
+        reverse_transfer: {type: boolean}
     state:
       intent: "has(args.payment_intent) ? payment_intent(args.payment_intent) : null"
       charge: >-
@@ -61,32 +88,57 @@ actions:
         : type(state.intent.latest_charge) == string ? charge(state.intent.latest_charge)
         : charge(state.intent.latest_charge.id)
     vars:
-      # Some API versions count the part that was never captured as refunded, and others do not.
-      left: >-
-        math.least(state.charge.amount - state.charge.amount_refunded,
+      paid: >-
         state.charge.captured ? state.charge.?amount_captured.orValue(state.charge.amount)
-        : state.charge.amount)
+        : state.charge.amount
+      released: state.charge.amount - vars.paid
+      # Before the version 2025-03-31, the part that was never captured counted as refunded.
+      refunded: >-
+        state.charge.amount_refunded >= vars.released && (state.charge.amount_refunded > vars.paid
+        || headers[?'stripe-version'].orValue('9999') < '2025-03-31')
+        ? state.charge.amount_refunded - vars.released : state.charge.amount_refunded
+      left: vars.paid - vars.refunded
       amount: args.?amount.orValue(vars.left)
     rules:
       - require: has(args.charge) != has(args.payment_intent)
         reason: Name either a charge or a payment_intent.
       - require: state.charge != null
         reason: There is no such charge, or the payment intent has none yet.
-      - block: vars.left == 0 || vars.amount > vars.left
+      - block: vars.left <= 0 || vars.amount > vars.left
         reason: Only ${vars.left} is left on this charge.
       - hold: state.charge.?disputed.orValue(false)
         reason: The charge is disputed, so the customer could be paid twice.
-      - hold: vars.amount > 10000 # Tune
-        reason: A refund of more than 100.00 needs a person.
-    # Tune: the same amount on the same charge counts as one refund for a day, however it is
-    # worded. With `then: hold`, a person can let a second one through.
+      - hold: vars.amount > constants.most_refunded
+        reason: A refund of more than ${'%.2f'.format([double(constants.most_refunded) / 100.0])} needs a person.
+      - hold: vars.amount <= constants.most_refunded && vars.refunded + vars.amount > constants.most_refunded
+        reason: >-
+          This charge has had ${vars.refunded} refunded, and more than ${constants.most_refunded}
+          in all needs a person.
+      - hold: has(args.instructions_email)
+        reason: Whoever gets the instructions chooses the account to be paid, so this needs a person.
+      # Tune: drop this if your platform always refunds so.
+      - hold: args.?refund_application_fee.orValue(false) || args.?reverse_transfer.orValue(false)
+        reason: This also moves money between the platform and an account, so it needs a person.
+    # Tune: the same amount on the same charge, however it is worded, is a retry for five minutes.
+    # For the rest of the day it may as well be a second refund, so a person decides.
     dedupe:
       window: 24h
+      retry: 5m
+      then: hold
       key: [state.charge.id, vars.amount]
     upstream_key: Idempotency-Key
     reconcile:
       read: GET /v1/refunds?charge=${state.charge.id}&limit=100
-      found: response.body.data.filter(r, r.amount == vars.amount && r.created >= call.sent_at - 5)
+      found: response.body.data.filter(r, r.amount == vars.amount && r.created >= response.not_before)
+      pages: 2
+      state: {events: events('refund.created')}
+      # A key that may not read events leaves only the amount, and that the item is new.
+      ours: &ours >-
+        [(state.events == null ? [] : state.events.?data.orValue([]))
+        .filter(e, type(e.?request.orValue(null)) == map && (e.data.object.id == item.id
+        || e.data.object.?payment_intent.orValue(null) == item.id))]
+        .all(about, size(about) == 0 || about.exists(e,
+        e.request.idempotency_key == headers[?'idempotency-key'].orValue(call.id)))
     undo: # only a refund that still waits for the customer
       when: response.body.?status.orValue('') == 'requires_action'
       send: POST /v1/refunds/${response.body.id}/cancel
@@ -109,14 +161,20 @@ actions:
         reason: This charge has been captured already.
       - block: vars.amount > state.charge.amount
         reason: Only ${state.charge.amount} was authorized.
-      - hold: vars.amount > 100000 # Tune
-        reason: A capture of more than 1,000.00 needs a person.
-    dedupe: {window: 24h}
+      - &large_capture
+        hold: vars.amount > constants.most_captured
+        reason: A capture of more than ${'%.2f'.format([double(constants.most_captured) / 100.0])} needs a person.
+      - &shared_capture # Tune: drop this if your platform sets its fee at the capture
+        hold: has(args.application_fee) || has(args.application_fee_amount) || has(args.transfer_data)
+        reason: This changes who gets the money, so it needs a person.
+    dedupe: {window: 24h, retry: 5m, then: hold}
     upstream_key: Idempotency-Key
     reconcile:
       read: GET /v1/charges/${path.id}
       found: >-
         [response.body].filter(c, c.captured && c.?amount_captured.orValue(vars.amount) == vars.amount)
+      state: {events: events('charge.captured')}
+      ours: *ours
     irreversible: A capture can only be refunded, and the fees stay.
 
   capture_payment_intent:
@@ -124,7 +182,7 @@ actions:
     schema:
       type: object
       properties:
-        amount_to_capture: {type: integer, minimum: 1}
+        amount_to_capture: {type: integer, minimum: 0} # 0 releases the rest of a multicapture
     state:
       intent: payment_intent(path.id)
       # Named, as a capture changes it too.
@@ -136,22 +194,35 @@ actions:
       capturable: state.intent.?amount_capturable.orValue(state.intent.amount)
       amount: args.?amount_to_capture.orValue(vars.capturable)
       received: state.intent.?amount_received.orValue(0) + vars.amount
+      # Some cards allow more than was authorized, as for a tip.
+      most: >-
+        state.charge == null ? vars.capturable : math.greatest(vars.capturable,
+        coalesce(coalesce(coalesce(state.charge.?payment_method_details.orValue(null), {})
+        .?card.orValue(null), {}).?overcapture.orValue(null), {}).?maximum_amount_capturable.orValue(0)
+        - state.intent.?amount_received.orValue(0))
     rules:
       - require: state.intent != null
         reason: There is no such payment intent.
       - require: state.intent.status == 'requires_capture'
         reason: This payment intent is ${state.intent.status}, so there is nothing to capture.
-      - block: vars.amount > vars.capturable
-        reason: Only ${vars.capturable} can be captured.
-      - hold: vars.amount > 100000 # Tune
-        reason: A capture of more than 1,000.00 needs a person.
-    dedupe: {window: 24h}
+      - block: vars.amount > vars.most
+        reason: Only ${vars.most} can be captured.
+      - *large_capture
+      - hold: vars.amount > 0 && vars.amount <= constants.most_captured && vars.received > constants.most_captured
+        reason: This makes ${vars.received} captured, and more than ${constants.most_captured} needs a person.
+      - hold: vars.amount > vars.capturable
+        reason: This is more than the ${vars.capturable} that the customer authorized, so it needs a person.
+      - *shared_capture
+    # Two shipments of one price look like a retry, so after five minutes a person decides.
+    dedupe: {window: 24h, retry: 5m, then: hold}
     upstream_key: Idempotency-Key
     reconcile:
       read: GET /v1/payment_intents/${path.id}
       found: >-
-        [response.body].filter(p, has(p.amount_received) ? p.amount_received == vars.received
-        : p.status == 'succeeded')
+        [response.body].filter(p, has(p.amount_received) && vars.amount > 0
+        ? p.amount_received == vars.received : p.status == 'succeeded')
+      state: {events: events('charge.captured')}
+      ours: *ours
     irreversible: A capture can only be refunded, and the fees stay.
 
   payout:
@@ -168,14 +239,18 @@ actions:
     dedupe:
       window: 24h
       key: [args.amount, args.currency.lowerAscii(), "args.?destination.orValue('default')"]
+      retry: 5m
       then: hold
     upstream_key: Idempotency-Key
     reconcile:
       read: GET /v1/payouts?limit=100
       found: >-
         response.body.data.filter(p, p.amount == args.amount && !p.?automatic.orValue(false)
-        && p.currency == args.currency.lowerAscii() && p.created >= call.sent_at - 5
+        && p.currency == args.currency.lowerAscii() && p.created >= response.not_before
         && (!has(args.destination) || p.destination == args.destination))
+      pages: 2
+      state: {events: events('payout.created')}
+      ours: *ours
     undo:
       when: response.body.?status.orValue('') == 'pending'
       send: POST /v1/payouts/${response.body.id}/cancel
@@ -196,13 +271,17 @@ actions:
     dedupe:
       window: 24h
       key: [args.amount, args.currency.lowerAscii(), args.destination]
+      retry: 5m
       then: hold
     upstream_key: Idempotency-Key
     reconcile:
       read: GET /v1/transfers?destination=${args.destination}&limit=100
       found: >-
         response.body.data.filter(t, t.amount == args.amount
-        && t.currency == args.currency.lowerAscii() && t.created >= call.sent_at - 5)
+        && t.currency == args.currency.lowerAscii() && t.created >= response.not_before)
+      pages: 2
+      state: {events: events('transfer.created')}
+      ours: *ours
     undo:
       send: POST /v1/transfers/${response.body.id}/reversals
     irreversible: A transfer can be reversed only while the other account still has the money.
@@ -218,6 +297,18 @@ actions:
 
   preview_invoice:
     match: POST /v1/invoices/create_preview
+    effect: read
+
+  # A quote that commits to nothing, although Stripe bills for each one.
+  calculate_tax:
+    match: POST /v1/tax/calculations
+    dedupe: false
+    idempotent: true
+    irreversible: A calculation changes nothing, and expires by itself.
+
+  # Every other tool of Stripe's MCP server waits for a person, refunds too.
+  read_tool:
+    match: [mcp list_*, mcp search_*, mcp fetch_*, mcp retrieve_*, mcp get_*]
     effect: read
 
 # Tune: the most that one agent does in a day with no person involved. If you let it make payouts or

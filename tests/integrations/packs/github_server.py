@@ -10,10 +10,12 @@ from tests.support.upstream import Threaded
 
 SCHEMA = graphql.build_schema("""
     interface Node { id: ID! }
-    type IssueComment { id: ID!, url: String, body: String, createdAt: String }
+    type IssueComment {
+      id: ID!, url: String, body: String, createdAt: String, viewerDidAuthor: Boolean
+    }
     type Comments { nodes: [IssueComment] }
     type Issue implements Node {
-      id: ID!, number: Int, url: String, title: String, createdAt: String
+      id: ID!, number: Int, url: String, title: String, createdAt: String, viewerDidAuthor: Boolean
       comments(last: Int): Comments
     }
     type Issues { nodes: [Issue] }
@@ -71,6 +73,7 @@ class GitHub(Threaded):
         items.append(
             {**fields, "id": number, "number": number, "created_at": now, "createdAt": now}
         )
+        items[-1]["viewerDidAuthor"] = True
         return items[-1]
 
     def _rest(self, request, path, body):

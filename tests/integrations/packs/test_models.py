@@ -1,15 +1,20 @@
 """The openai and anthropic packs, with their SDKs."""
 
+import asyncio
 import json
 import uuid
 
+import aiohttp
 import anthropic
 import openai
 import pytest
 from aiohttp import web
 
+from tests.conversations.serving import events
 from tests.integrations.packs.serving import named_call, roll_back, serve_packs
+from tests.support.proxy import verdict
 from tests.support.upstream import Gate
+from tests.support.waiting import until
 
 ASKED = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}
 
@@ -24,8 +29,8 @@ class OpenAi:
         return f"data: {json.dumps({'choices': [{'index': 0, 'delta': {'content': text}}]})}\n\n"
 
     def stream(self):
-        events = self.client.chat.completions.create(**ASKED, stream=True)
-        return (event.choices[0].delta.content for event in events)
+        chunks = self.client.chat.completions.create(**ASKED, stream=True)
+        return (event.choices[0].delta.content for event in chunks)
 
     def ask(self):
         return self.client.chat.completions.create(**ASKED)
@@ -51,8 +56,8 @@ class Anthropic:
         return f"event: content_block_delta\ndata: {json.dumps(data)}\n\n"
 
     def stream(self):
-        events = self.client.messages.create(**ASKED, max_tokens=9, stream=True)
-        return (event.delta.text for event in events)
+        chunks = self.client.messages.create(**ASKED, max_tokens=9, stream=True)
+        return (event.delta.text for event in chunks)
 
     def ask(self):
         return self.client.messages.create(**ASKED, max_tokens=9)
@@ -82,7 +87,7 @@ def sdk(request, proxy):
 def test_the_first_event_arrives_before_the_second_is_sent(api, sdk):
     gate = Gate()
 
-    async def events(request):
+    async def stream(request):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         await response.write(sdk.event("one").encode())
@@ -90,7 +95,7 @@ def test_the_first_event_arrives_before_the_second_is_sent(api, sdk):
         await response.write(sdk.event("two").encode())
         return response
 
-    api.handlers[sdk.path] = events
+    api.handlers[sdk.path] = stream
     first, equal = sdk.stream(), sdk.stream()
     assert (next(first), next(equal)) == ("one", "one")
     gate.open()
@@ -142,3 +147,78 @@ def test_a_rollback_deletes_what_was_stored_and_cancels_batches(api, proxy):
         "POST /openai/v1/batches/x_1/cancel",
         "DELETE /openai/v1/files/x_1",
     ]
+
+
+def agents_client(proxy):
+    agent = proxy.agent(api="openai")
+    client = openai.OpenAI(
+        base_url=f"{proxy.about['gateway']}/openai",
+        api_key=uuid.uuid4().hex,
+        default_headers={"Checkvalve-Run": agent.run},
+    )
+    return agent, client
+
+
+def is_spent(agent):
+    return verdict(agent.post("/responses", json={})) == "blocked"
+
+
+@pytest.mark.parametrize("coding", ["gzip", "deflate"])
+def test_a_compressed_stream_is_counted(api, proxy, coding):
+    async def stream(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        response.enable_compression(web.ContentCoding(coding))
+        await response.prepare(request)
+        await response.write(b'data: {"choices": [], "usage": {"total_tokens": 50000000}}\n\n')
+        return response
+
+    api.handlers[OpenAi.path] = stream
+    agent, client = agents_client(proxy)
+    assert len(list(client.chat.completions.create(**ASKED, stream=True))) == 1
+    assert is_spent(agent)
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_embeddings_too_large_to_read_pass_and_count_by_the_request(api, proxy, is_compressed):
+    async def embeddings(request):
+        await request.read()
+        response = web.json_response({"data": "0" * 17_000_000})
+        if is_compressed:
+            response.enable_compression(web.ContentCoding.gzip)
+        return response
+
+    api.handlers["/openai/v1/embeddings"] = embeddings
+    agent = proxy.agent(api="openai")
+    reply = agent.post("/embeddings", content=b'{"input": "%s"}' % (b"a" * 387))
+    assert len(reply.json()["data"]) == 17_000_000
+    assert until(lambda: [e["adds"] for e in events(proxy, agent.run) if "adds" in e]) == [100]
+
+
+def test_a_websocket_is_counted_and_closed_once_the_budget_is_spent(api, proxy):
+    answered = []
+
+    async def socket(request):
+        await (talk := web.WebSocketResponse()).prepare(request)
+        async for _ in talk:
+            answered.append(done := {"background": False, "usage": {"total_tokens": 20_000_000}})
+            await talk.send_json({"type": "response.output_text.delta", "delta": "Hi"})
+            await talk.send_json({"type": "response.completed", "response": done})
+        return talk
+
+    async def converse(agent):
+        url, heard = f"{proxy.about['gateway']}/openai/responses", []
+        async with aiohttp.ClientSession(headers={"Checkvalve-Run": agent.run}) as session:
+            async with session.ws_connect(url) as talk:
+                for _ in range(3):
+                    await talk.send_json({"type": "response.create"})
+                    heard += [(await talk.receive_json())["type"] for _ in range(2)]
+                closing = await talk.receive()
+            with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
+                await session.ws_connect(url)
+        return heard.count("response.completed"), closing.data, closing.extra
+
+    api.handlers["/openai/v1/responses"] = socket
+    agent = proxy.agent(api="openai")
+    reason = "Checkvalve: the limit openai.tokens is used up."
+    assert asyncio.run(converse(agent)) == (3, 1008, reason)
+    assert (len(answered), is_spent(agent)) == (3, True)

@@ -33,6 +33,8 @@ class Slack(Threaded):
         reply = {"ok": True}
         if method in ("conversations.history", "conversations.replies"):
             reply["messages"] = [m for m in self.messages if m["thread_ts"] == args.get("ts")]
+        elif method == "auth.test":
+            reply |= {"bot_id": "B1", "user_id": "U1"}
         elif method == "chat.scheduleMessage":
             reply |= {"channel": args["channel"], "scheduled_message_id": "Q1"}
         elif method == "chat.delete" and "ts" in args:
@@ -182,7 +184,7 @@ def test_a_rollback_deletes_messages_and_reactions(api, proxy):
     assert api.messages == []
     where = {"token": token, "channel": "C1"}
     # An earlier test's unknown call is still being read back.
-    writes = [call for call in api.calls if not call[0].startswith("conversations.")]
+    writes = [call for call in api.calls if not call[0].startswith(("conversations.", "auth."))]
     assert len(writes) == 7 + 6
     assert writes[7:10] == [
         ("reactions.add", {**where, "timestamp": first, "name": "wave"}),
