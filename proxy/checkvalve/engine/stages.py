@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.call import Call, Effect, Operation, Scope
@@ -26,6 +26,14 @@ from checkvalve.policy.redactor import Redactor
 from checkvalve.store.base import Entry, Op
 from checkvalve.wire.payload import Payload
 from checkvalve.wire.protocols.base import Answer, Message
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
+def _stage(kind: type[T]) -> type[T]:
+    """Frozen for the type checker alone. At run time that makes each field slow to set."""
+    return dataclass(kind, kw_only=True)
 
 
 class ResourceView(NamedTuple):
@@ -54,7 +62,7 @@ class Names(NamedTuple):
     content: str = ""  # equal whatever the credential
 
 
-@dataclass(frozen=True, kw_only=True)
+@_stage
 class Matched:
     """A request that has been read, with the action that the policy has for it."""
 
@@ -109,6 +117,8 @@ class Matched:
     @property
     def is_protocol_only(self) -> bool:
         """Such as MCP's `initialize`, or the cancelling of a call."""
+        if not self.call.operation:
+            return False
         return all(call.operation and call.operation.plumbing for call in self.calls)
 
     @cached_property
@@ -130,7 +140,7 @@ class Matched:
         return Judged(**own, facts=facts or Facts(self.call.time), **more)
 
 
-@dataclass(frozen=True, kw_only=True)
+@_stage
 class Judged(Matched):
     """A call with its facts, and with what is to become of it: refused, held, or sent."""
 
@@ -186,7 +196,7 @@ class Judged(Matched):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@_stage
 class Committed(Judged):
     """A call that may be sent. If it is tracked, the store says so already."""
 
