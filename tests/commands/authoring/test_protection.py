@@ -77,6 +77,7 @@ PATHS = {
     "/hooks/{id}/config": {"patch": {}},
     "/payment_intents/{id}/confirm": {"post": {}},
     "/customers/{id}/bank_accounts": {"post": {}},
+    "/people": {"post": operation(thing(relation=thing(owner=TEXT, title=TEXT)), label=FORM)},
     "/teams": {"post": operation(thing(role=TEXT), label="*/*")},
     "/phones/{phone_number}": {
         "get": operation(gives=thing(number=TEXT, name=TEXT, voice_url=TEXT, self_url=TEXT)),
@@ -113,6 +114,7 @@ AN_APP = {"kind": "App", "spec": {"replicas": 1}}
 SEEN = [
     ("GET /notes", None, [A_NOTE]),
     *[("POST /notes?tag=a&tag=b", {"title": "a"}, A_NOTE)] * 3,
+    ("POST /notes?tag=c", {"title": "a"}, A_NOTE),
     ("DELETE /notes/7", None, {}),
     ("GET /apps/7", None, AN_APP),
     ("PUT /apps/7", {"spec": {"replicas": 1}}, AN_APP),
@@ -197,6 +199,9 @@ what is below access, completes a payment or redirects one is held:
   - {call: PATCH /hooks/7/config, expect: held}
   - {call: POST /payment_intents/7/confirm, expect: held}
   - {call: POST /customers/7/bank_accounts, expect: held}
+a nested field of a form that gives access is held:
+  - {call: POST /people, form: {"relation[title]": a}}
+  - {call: POST /people, form: {"relation[owner]": a}, expect: held}
 a field that gives access cannot hide in another format:
   - {call: POST /teams, text: "role: admin", headers: {Content-Type: text/yaml}, expect: held}
 what real clients send beyond the description:
@@ -347,9 +352,20 @@ def test_the_summary_counts_what_the_policy_has(tmp_path):
     counts = [sum(key in action for action in actions) for key in ("state", "reconcile", "undo")]
     writes = api["writes"]
     assert [writes["refetch"], writes["read_back"], writes["undo"]] == counts and all(counts)
-    assert writes["held"] + writes["limited"] == writes["total"] == 34
+    assert writes["held"] + writes["limited"] == writes["total"] == 35
     assert text.count("# Tune: no re-fetch") == text.count("# Tune: if this only reads") == 1
-    assert "# Writes: 34." in text and "Writes: 34." in run(*command, "--out", tmp_path / "b")
+    assert "# Writes: 35." in text and "Writes: 35." in run(*command, "--out", tmp_path / "b")
+
+
+@pytest.mark.parametrize(("more", "upstream"), [((), SHOP), (("--url", SHOP + ":8"), SHOP + ":8")])
+def test_a_server_with_no_scheme(tmp_path, more, upstream):
+    servers = [{"url": SHOP.removeprefix("https:")}]
+    file = tmp_path / "api.json"
+    file.write_text(
+        json.dumps({"openapi": "3.0.0", "servers": servers, "paths": {"/a": {"get": {}}}})
+    )
+    policy = drafted(tmp_path / "out", "init", "--openapi", file, *more)["shop"]
+    assert policy["upstream"] == upstream
 
 
 async def test_a_drafted_read_opens_no_websocket(tmp_path, api):

@@ -216,7 +216,8 @@ def _server_url(server: Any) -> str:
     def default(found: re.Match[str]) -> str:
         return str(mapping(variables.get(found[1])).get("default", found[0]))
 
-    return re.sub(r"\{([^{}]*)\}", default, str(mapping(server).get("url", "")))
+    url = re.sub(r"\{([^{}]*)\}", default, str(mapping(server).get("url", "")))
+    return f"https:{url}" if url.startswith("//") else url
 
 
 def _template(path: str, parameters: dict[tuple[str, str], dict[str, Any]]) -> str:

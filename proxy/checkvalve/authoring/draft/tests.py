@@ -121,7 +121,9 @@ def _of_write(draft: Draft, write: Endpoint) -> Iterator[Test]:
     for dotted in write.held_fields:
         top, _, inner = dotted.partition(".")
         schema = write.properties.get(top, {})
-        schema = schema | {"required": [*schema.get("required", ()), inner]} if inner else schema
+        if inner:
+            kind = {} if "anyOf" in schema else {"type": "object"}  # a form's field may be text too
+            schema = schema | kind | {"required": [*schema.get("required", ()), inner]}
         more = args | {top: sample(schema)}
         if _fits(write, more) and (not inner or isinstance(more[top], dict)):
             yield f"{name} holds {dotted}", [_call(write, more, expect="held")]
