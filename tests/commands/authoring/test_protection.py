@@ -40,6 +40,7 @@ FILE = thing(sha=TEXT, content=TEXT)
 PORT = {"type": "string", "format": "int-or-string"}
 SERVICE = thing(apiVersion=TEXT, metadata=thing(name=TEXT, creationTimestamp=WHEN), port=PORT)
 DRY_RUN = {"name": "dryRun", "in": "query", "schema": TEXT}
+COMMAND = {"name": "command", "in": "query", "schema": TEXT}
 FLAG = {"name": "all", "in": "query", "schema": {"type": "boolean"}}
 FORM = "application/x-www-form-urlencoded"
 PATHS = {
@@ -57,7 +58,7 @@ PATHS = {
     "/jobs": {"post": operation(thing("name", name=TEXT, size=NUMBER), needed=False)},
     "/pods": {"post": operation(thing("name", name=TEXT), label="*/*")},
     "/apps/{name}": {"get": operation(gives=APP), "put": operation(thing(spec=SPEC), APP)},
-    "/apps/{name}/exec": {"get": {}, "post": {}},
+    "/apps/{name}/exec": {"get": {}, "post": {}, "parameters": [COMMAND]},
     "/apps/{name}/console": {"get": {"responses": {"101": {}}}, "post": {}},
     "/apps/{name}/restart": {"get": {"operationId": "again"}, "post": {"operationId": "again"}},
     "/Desks/{id}.json": {
@@ -147,7 +148,7 @@ an update by POST is paired:
 a shell is held under each method:
   - upstream: {GET /apps/7: {}}
   - {call: POST /apps/7/exec, expect: held}
-  - {call: GET /apps/7/exec, expect: held}
+  - {call: "GET /apps/7/exec?command=ls&command=-l", expect: held}
 access and money are held:
   - {call: PUT /users/7/role, json: {name: admin}, expect: held}
   - {call: POST /credits, json: {sum: 1}, expect: held}
@@ -244,7 +245,7 @@ an update is undone with the old value:
   - rollback: [undone]
   - sent: {"PATCH /notes/7?title=old": 1}
 a lost create is found, but not in an older or another item:
-  - upstream: {GET /notes: {items: []}}
+  - upstream: {GET /notes: {items: [{id: 1, title: a, created_at: "2001-01-01T00:00:00Z"}]}}
   - {call: POST /notes, json: {title: a}, reply: lost, expect: unknown}
   - upstream:
       GET /notes:
@@ -254,6 +255,15 @@ a lost create is found, but not in an older or another item:
   - again: unknown
   - upstream: {GET /notes: {items: [{id: 3, title: a, created_at: "2100-01-01T00:00:00Z"}]}}
   - wait: 1m
+  - again: replayed
+  - sent: {POST /notes: 1}
+a lost create is found where the upstream's clock is behind:
+  - upstream: {GET /notes: {items: []}}
+  - call: POST /notes
+    json: {title: a}
+    reply: lost
+    changes: {GET /notes: {items: [{id: 1, title: a, created_at: "2001-01-01T00:00:00Z"}]}}
+    expect: sent
   - again: replayed
   - sent: {POST /notes: 1}
 a lost update that did not land stays open:

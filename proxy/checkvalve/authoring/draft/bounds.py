@@ -38,8 +38,9 @@ _ACCESS_FIELDS = {"role", "permission", "privilege", "scope", "acl", "admin", "s
 _ACCESS_FIELDS |= {"password", "visibility", "private", "public"}
 _MONEY_FIELDS = {"amount", "price", "cent", "credit", "balance", "iban"}
 # A GET of a path that ends so acts as the write to it does: it opens a shell, or is the verb.
+_STREAMS = frozenset({"exec", "shell", "attach", "portforward", "proxy"})
 _ACTING = frozenset(
-    {"exec", "execute", "eval", "shell", "attach", "portforward", "proxy", "cancel", "revoke"}
+    {*_STREAMS, "execute", "eval", "cancel", "revoke"}
     | {"terminate", "kill", "reset", "disable", "deactivate", "suspend", "shutdown", "flush"}
 )
 
@@ -60,6 +61,8 @@ def treat_alike(endpoints: list[Endpoint]) -> None:
         for endpoint in group:
             if is_acting:
                 endpoint.is_read, endpoint.is_destructive = False, True
+            if is_acting and last in _STREAMS and not endpoint.properties.keys() - endpoint.query:
+                endpoint.schema = None  # clients repeat `command`, which is described as one text
             for write in writes:
                 has_same_id = any(write.tags[:1]) and write.tags[:1] == endpoint.tags[:1]
                 if has_same_id or {write.method, endpoint.method} == {"PUT", "PATCH"}:

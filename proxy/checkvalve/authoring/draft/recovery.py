@@ -26,7 +26,7 @@ from checkvalve.masking.masker import Masker
 from checkvalve.policy.routes import PARAMETER
 
 _MOST_COMPARED = 8
-_CLOCK_SLACK = 5
+_MOST_PAGES = 5  # each costs the agent's quota
 _DRY_RUN = re.compile(r"dry_?run|validate_?only", re.IGNORECASE | re.ASCII)  # it makes nothing
 _MASKER = Masker()
 _TOOL_VERBS = {
@@ -160,12 +160,14 @@ def _is_listed(write: Endpoint, read: Endpoint) -> Recovery | None:
                 stamp, time = {name: "$now"}, f"i.{name}"
             else:
                 continue
-            conditions.append(f"{time} >= call.sent_at - {_CLOCK_SLACK}")
+            conditions.append(f"{time} >= response.not_before")
             break
     items = selector("response.body", place) if place else "response.body"
     rule = {"read": _request(read, write), "found": f"{items}.filter(i, {' && '.join(conditions)})"}
-    note = "" if stamp else "Tune: this list is read in full before each call. Add a filter to it."
-    return Recovery(rule, read, names, place, stamp, note)
+    note = "" if stamp else "Tune: all these pages are read before each call. Add a filter."
+    return Recovery(
+        rule | ({"pages": _MOST_PAGES} if read.is_http else {}), read, names, place, stamp, note
+    )
 
 
 def _new_id(write: Endpoint, key: str, noun: str) -> list[str]:
