@@ -59,6 +59,13 @@ _PUT = (
     "INSERT INTO entries VALUES (?, ?, ?, ?) ON CONFLICT (key) DO UPDATE"
     " SET version = excluded.version, value = excluded.value, expires = excluded.expires"
 )
+_OLD = "CASE WHEN expires <= :now THEN 0 ELSE CAST(value AS INTEGER) END"
+_ADD, _RAISE = (
+    f"INSERT INTO entries VALUES (:key, '{TALLY_VERSION}', CAST({new.format(0)} AS BLOB), :until)"
+    " ON CONFLICT (key) DO UPDATE SET version = excluded.version, expires = :until,"
+    f" value = CAST({new.format(_OLD)} AS BLOB)"
+    for new in ("{} + :number", "max({}, :number)")
+)
 _GET = "SELECT version, value FROM entries WHERE key = ? AND (expires IS NULL OR expires > ?)"
 _UNINDEX = "DELETE FROM members WHERE name = ? AND member = ?"
 _OLD_SHARES = "FROM members WHERE name = ? AND score <= ?"
@@ -195,7 +202,7 @@ class SqliteStore(Store):
             await asyncio.sleep(0.001)
 
     def _apply(self, ops: Sequence[Op], version: str) -> Conflict | None:
-        execute, now = self._writer.execute, self.now()
+        execute, now = self._writer.cursor().execute, self.now()
         expected = [op.key for op in ops if type(op) is Expect]
         versions = dict(execute(_among("version", expected), (now, *expected))) if expected else {}
         for op in ops:
@@ -210,11 +217,8 @@ class SqliteStore(Store):
             elif type(op) is Delete:
                 execute("DELETE FROM entries WHERE key = ?", op)
             elif type(op) is Add or type(op) is Raise:
-                key, number, ttl = op
-                row = execute(_GET, (key, now)).fetchone()
-                old = int(row[1]) if row else 0
-                new = old + number if type(op) is Add else max(old, number)
-                execute(_PUT, (key, TALLY_VERSION, b"%d" % new, now + ttl))
+                tally = {"key": op.key, "number": op[1], "now": now, "until": now + op.ttl}
+                execute(_ADD if type(op) is Add else _RAISE, tally)
             elif type(op) is Charge:
                 self._charge(op, now)
             elif type(op) is Index and op.score is None:
