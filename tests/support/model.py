@@ -235,6 +235,7 @@ class ScriptedModel:
             for at, call in enumerate(say.calls)
         ]
         whole, events = _WRITERS[form](name, say, calls, asked)
+        self.whole = whole
         for key in filter(None, [whole.get("id"), thread]) if form == "responses" else ():
             self._stored[key] = [*asked.history, ("model", say.text)]
         if body.get("stream") or ":stream" in path:

@@ -104,6 +104,16 @@ _SERVER_OPTIONS: list[Callable[[Any], Any]] = [
         metavar="SOURCE",
         help="A child run per value of header:NAME, baggage:KEY, trace or request. Repeatable.",
     ),
+    option(
+        "--conversations",
+        is_flag=True,
+        help="Read the traffic of model APIs, and give each conversation a child run.",
+    ),
+    option(
+        "--brief",
+        is_flag=True,
+        help="Also tell the model of refusals, decisions and changes. Implies --conversations.",
+    ),
     option("--shadow", is_flag=True, help="Record each verdict, but send every call as it is."),
     option(
         "--workers", type=click.IntRange(1, 64), metavar="N", help="Processes per door. Default: 1."

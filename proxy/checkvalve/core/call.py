@@ -4,8 +4,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec.structs import asdict
+
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.http import Request
+from checkvalve.core.links import Link
 
 Effect = Literal["read", "write"]
 Scope = dict[str, Any]
@@ -61,6 +64,7 @@ class Call:
     base: str  # the base URL that it goes to
     run: str = ""
     memory_from: str = ""  # of a derived run: the topmost run whose memory it sees
+    link: Link | None = None  # to the conversations that may have caused it
     identity: str = ""  # a keyed digest, never the credential
     action: str | None = None
     effect: Effect = "write"
@@ -82,6 +86,7 @@ class Call:
 
     def scope(self) -> Scope:
         """The names that every expression sees."""
+        proposal = self.link and self.link.proposal
         return {
             **self.inputs,
             "call": {
@@ -93,6 +98,7 @@ class Call:
                 "operation": self.operation.name if self.operation else None,
                 "time": int(self.time),
                 "sent_at": None if self.sent_at is None else int(self.sent_at),
+                "proposal": asdict(proposal) if proposal else None,
             },
             "run": {"id": self.run, "root": self.run.partition(".")[0], **self.run_facts},
         }

@@ -16,6 +16,10 @@ class Dividing:
     brief: bool = False
 
     @property
+    def divides(self) -> bool:
+        return self.conversations or bool(self.sources)
+
+    @property
     def needs_stamps(self) -> bool:
         """Whether the shims are to name the request that the agent's server is working on."""
         return self.conversations or "request" in self.sources

@@ -7,6 +7,7 @@ from checkvalve.core.call import Caller
 from checkvalve.core.http import Bounds, Request
 from checkvalve.engine import pipeline
 from checkvalve.engine.context import Context
+from checkvalve.engine.conversations import stored
 from checkvalve.engine.observing import Handled, Observed, Observer
 from checkvalve.engine.ports import Client, Upstream
 from checkvalve.engine.request import child_runs
@@ -25,7 +26,8 @@ class Engine:
         self.observers: list[Observer] = [functools.partial(child_runs.watch_models, self.context)]
         # `Recovery` does each every so many seconds.
         self.chores: list[tuple[float, Callable[[], Awaitable[None]]]] = [
-            (runner.SWEEP_EVERY, self.rollback.sweep)
+            (runner.SWEEP_EVERY, self.rollback.sweep),
+            (stored.SWEEP_EVERY, functools.partial(stored.sweep, self.context)),
         ]
 
     async def handle(

@@ -8,6 +8,7 @@ from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Decision, Facts, Finding, Ref, Refusal, Verdict
 from checkvalve.engine.background import Background
 from checkvalve.engine.context import Context
+from checkvalve.engine.conversations.strictest import no_freeze
 from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.guards import state
 from checkvalve.engine.guards.freezes import AlreadyFrozen, MustFreeze
@@ -50,6 +51,10 @@ def screen(ctx: Context, matched: Matched) -> Exception | None:
         stop = refusal
     needs_store = matched.is_write or matched.action.observes_reply or matched.action.remember
     outage = matched.outage if needs_store and not matched.is_protocol_only else None
+    for each in filter(None, (screen(ctx, one) for one in matched.alternatives)):
+        if isinstance(each, AlreadyFrozen):
+            return each
+        stop = stop or no_freeze(each)
     return matched.problem or matched.call.misfit or outage or stop
 
 

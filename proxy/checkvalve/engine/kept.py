@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from checkvalve.core.http import Headers, Request
+from checkvalve.core.links import Link
 from checkvalve.core.verdicts import Machine, MachineId, Ref
 from checkvalve.engine.context import Context
 from checkvalve.engine.stages import Judged
@@ -32,6 +33,7 @@ class Kept(Struct):
     shares: list[tuple[str, str, str, float | None, int]]
     callers_run: str = ""  # see `Account.run`
     memory_from: str = ""
+    link: Link | None = None
 
     @property
     def when_held(self) -> dict[Ref, Watched]:
@@ -64,6 +66,7 @@ def keep(
         shares=list(map(astuple, plan.decision.shares)),
         callers_run=plan.account.run,
         memory_from=plan.call.memory_from,
+        link=plan.call.link,
     )
     tx.keep_while_open(ctx.vault.put(keys.request(plan.call.id), kept, body=body or b""))
 

@@ -17,6 +17,8 @@ from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine import shadow
 from checkvalve.engine.context import Context
+from checkvalve.engine.conversations.outcomes import Reporter
+from checkvalve.engine.conversations.strictest import strictest
 from checkvalve.engine.errors import is_race, refusal_for
 from checkvalve.engine.evaluate import evaluate, screen
 from checkvalve.engine.guards import chaos, duplicates, locks
@@ -59,15 +61,20 @@ async def handle(
     matched = await parse(ctx, new_id("c"), request, route, caller, websocket=websocket)
     claim = new_claim(ctx, matched, arrived_at)
     client.record = claim.record
+    agent = (
+        matched.follower.wrap(ctx, matched, claim.record, client) if matched.follower else client
+    )
     try:
         cancelling.note(ctx, matched)
         refusal = await _serve(
-            ctx, matched, claim, chaos.wrap(ctx, matched, tool_lists.wrap(ctx, matched, client))
+            ctx, matched, claim, chaos.wrap(ctx, matched, tool_lists.wrap(ctx, matched, agent))
         )
     except Exception as error:
         refusal = await refuse(ctx, matched.judged(), claim, error)
     if refusal:
-        await client.send(refusal_reply(refusal, matched.call.id, dialect, matched.message))
+        if isinstance(agent, Reporter):
+            agent.refusal = refusal
+        await agent.send(refusal_reply(refusal, matched.call.id, dialect, matched.message))
 
 
 async def _serve(ctx: Context, matched: Matched, claim: Claim, client: Client) -> Refusal | None:
@@ -116,9 +123,15 @@ async def attempt(
 
 async def _judge(ctx: Context, matched: Matched, claim: Claim) -> Judged:
     """The live facts queue for each resource's lock before they read it."""
-    return await evaluate(
-        matched, LiveFacts(ctx, matched, claim), claim.record.approved, background=ctx.background
-    )
+    each: list[Judged] = []
+    for one in matched.alternatives or [matched]:
+        live = LiveFacts(ctx, one, claim)
+        if each:  # the state is the same for all
+            live.facts.fetched, live.facts.etags = each[0].facts.fetched, each[0].facts.etags
+        each.append(await evaluate(one, live, claim.record.approved, background=ctx.background))
+        if each[-1].stop:
+            break
+    return strictest(matched, each) if matched.alternatives else each[0]
 
 
 async def _store(ctx: Context, plan: Judged, claim: Claim) -> Committed | Exception | None:

@@ -1,10 +1,10 @@
 """A call at each stage of its way, and the steps in which a guard can take part."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, Protocol, TypeVar, dataclass_transform
 
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.call import Call, Effect, Operation, Scope
@@ -14,11 +14,13 @@ from checkvalve.core.lifecycle import State
 from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Belief, Decision, Facts, Finding, MachineId, Ref, Verdict
 from checkvalve.engine.context import Context
+from checkvalve.engine.ports import Client
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.accounts import Account
+from checkvalve.engine.state.beliefs import Sight
 from checkvalve.engine.state.records import NO_REASON, Record
 from checkvalve.engine.state.transaction import Transaction
-from checkvalve.eventlog.events import CallEvent, SummaryUse, Unenforced
+from checkvalve.eventlog.events import CallEvent, LoggedLink, SummaryUse, Unenforced
 from checkvalve.eventlog.facts import write_facts, write_fired
 from checkvalve.eventlog.request import write_request
 from checkvalve.policy.model import Action, Api, Listing, Policy, Resource
@@ -34,6 +36,11 @@ T = TypeVar("T")
 def _stage(kind: type[T]) -> type[T]:
     """Frozen for the type checker alone. At run time that makes each field slow to set."""
     return dataclass(kind, kw_only=True)
+
+
+class Follower(Protocol):
+    def wrap(self, ctx: Context, matched: "Matched", record: Record, client: Client) -> Client:
+        """Gives the client through which the call's conversation learns of its reply."""
 
 
 class ResourceView(NamedTuple):
@@ -86,6 +93,10 @@ class Matched:
     secrets: tuple[str, ...] = ()  # values to mask whose names do not give them away
     # Reads that were started beside the re-fetch, by the guard that will need them.
     ahead: dict[str, asyncio.Task[Any]] = field(default_factory=dict)
+    # Under --conversations. An ambiguous call's alternatives are itself, in each one that it fits.
+    follower: "Follower | None" = None
+    alternatives: Sequence["Matched"] = ()
+    sights: list[Sight] = field(default_factory=list)
 
     @property
     def calls(self) -> list[Call]:
@@ -133,7 +144,8 @@ class Matched:
     def as_earlier(self, record: Record) -> "Matched":
         """The same request, under the id of the call that it takes up again. It is enforced."""
         call = replace(self.call, id=record.id, sent_at=record.sent_at or None, shadow=False)
-        return replace(self, call=call, is_again=True)
+        others = [one.as_earlier(record) for one in self.alternatives]
+        return replace(self, call=call, is_again=True, alternatives=others)
 
     def judged(self, facts: Facts | None = None, **more: Any) -> "Judged":
         own = {name: getattr(self, name) for name in _OF_MATCHED}
@@ -169,7 +181,7 @@ class Judged(Matched):
 
     def describe(self, event: CallEvent, record: Record) -> None:
         """Adds to the event what it takes to explain the decision, and to make it again."""
-        event.policy = self.policy.hash
+        event.policy, event.link = self.policy.hash, LoggedLink.of(self.call.link)
         if self.overruled:
             judged, event.shadow, event.repeats = self.overruled
             judged.describe(event, record)

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from checkvalve.core import codec
+from checkvalve.core.links import Link
 from checkvalve.store.base import ASIDE, FORMAT, Append
 
 OPERATORS = "*"  # the tag of events that are no call's, and that bear on any run
@@ -19,6 +20,7 @@ WORKFLOWS = f"{OPERATORS}:workflows"
 WAIVERS = f"{OPERATORS}:waivers"
 
 _LARGEST = 256 * 1024
+_MOST_RUNS = 50
 _FIRST_KINDS = frozenset({"read", "refused", "replayed", "held", "sending", "abandoned", "passed"})
 # Only for events from before the field `repeats`.
 _REPEATS_IN_WORDS = re.compile(
@@ -159,6 +161,27 @@ class SummaryUse(Shape):
     name: str = ""
 
 
+class LoggedLink(Shape):
+    """How a call was tied to a proposal. It has none of the conversation's text."""
+
+    by: str
+    turn: str | None = None  # the model's call that made the proposal
+    slots: list[int] = []  # which of that reply's proposals fit
+    proposal: str | None = None  # its id, if there is exactly one
+    tool: str | None = None
+    among: list[str] = []  # the runs that an ambiguous call fits
+
+    @staticmethod
+    def of(link: Link | None) -> "LoggedLink | None":
+        if link is None:
+            return None
+        if not (fit := link.fit):
+            return LoggedLink(link.by, among=[fit.run for fit in link.fits[:_MOST_RUNS]])
+        made = link.proposal
+        named = (made.id[:200], made.name[:200]) if made else (None, None)
+        return LoggedLink(link.by, fit.turn, fit.slots, *named)
+
+
 class CallStep(Shape, kw_only=True):
     """One thing that happened to a call. A trace lists these."""
 
@@ -173,6 +196,7 @@ class CallStep(Shape, kw_only=True):
     policy: str | None = None
     shadow: Unenforced | None = None
     first: FirstCall | None = None
+    link: LoggedLink | None = None
     summary: SummaryUse | None = None
     reviewer: str | None = None
     note: str | None = None

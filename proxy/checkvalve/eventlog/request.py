@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import UNSET
@@ -63,10 +64,14 @@ def _repeated(value: Any, path: list[Any]) -> Iterator[list[Any]]:
                 yield from _repeated(item, [*path, name])
 
 
+@dataclass
 class _RecordedCall(Call):
+    proposal: Any = None
+
     def scope(self) -> Scope:
         scope = super().scope()
         scope["call"]["path"] = restored(self.path, "call.path", computed=True)
+        scope["call"]["proposal"] = self.proposal
         return scope
 
 
@@ -92,6 +97,9 @@ class RecordedRequest:
         request = Request(event.method, "", target, Headers())
         who = event.call, self.logged.time, event.agent, event.api
         call = _RecordedCall(*who, request, event.method, "", "", event.run)
+        if (link := event.link) and link.tool is not None:
+            args = Lost("call.proposal.args")
+            call.proposal = {"id": link.proposal, "name": link.tool, "args": args}
         call.run_facts = {name: Lost(f"run.{name}") for name in _RUN_FACTS}
         if isinstance(self.facts.run, dict):
             call.run_facts = restored(self.facts.run, "run")

@@ -5,11 +5,13 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType
 
 from checkvalve.core.lifecycle import State
+from checkvalve.core.links import Cause
 from checkvalve.core.verdicts import Verdict
 from checkvalve.eventlog.events import (
     CallEvent,
     CallStep,
     LoggedFacts,
+    LoggedLink,
     LoggedRule,
     OperatorEvent,
     Shape,
@@ -42,6 +44,9 @@ class CallView(Struct, kw_only=True):
     caused_by: list[str] = []
     fired: list[LoggedRule] = []
     steps: list[CallStep] = []
+    link: LoggedLink | UnsetType = UNSET  # these three only under --conversations
+    cause: Cause | UnsetType = UNSET
+    repeated_by: str | UnsetType = UNSET  # `retry` or `model`
     facts: LoggedFacts | UnsetType = UNSET  # only in the trace of one call
     decided_at: float | UnsetType = UNSET
 
@@ -68,6 +73,7 @@ class CallView(Struct, kw_only=True):
         if verdict := Verdict.UNKNOWN if event.kind == State.UNKNOWN else event.verdict:
             self.verdict, self.reason = verdict, None
         self.reason, self.repeats = event.reason or self.reason, event.earlier or self.repeats
+        self.link = self.link or event.link or UNSET
         causes = [*self.caused_by, event.earlier]
         if facts := event.facts:
             causes += [

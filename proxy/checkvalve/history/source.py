@@ -20,7 +20,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from checkvalve.admin_client import AdminClient, NoServer
-from checkvalve.core.errors import CheckvalveError
+from checkvalve.core.errors import CheckvalveError, StoreError
 from checkvalve.eventlog.events import CallEvent, from_json
 from checkvalve.history.calls import Traced
 from checkvalve.home import Home
@@ -28,6 +28,7 @@ from checkvalve.home import Home
 if TYPE_CHECKING:
     from checkvalve.store.redis import RedisStore
     from checkvalve.store.sqlite import SqliteStore
+    from checkvalve.store.vault import Vault
 
 T = TypeVar("T")
 
@@ -109,18 +110,28 @@ class _StoreLog(Log):
         return self._runner.run(self._store.log_size())
 
     def trace(self, run_or_call: str) -> Traced:
-        from checkvalve.history.trace.finding import trace
+        from checkvalve.history.trace import causes, finding
 
-        return self._runner.run(trace(self._store, run_or_call))
+        found = self._runner.run(finding.trace(self._store, run_or_call))
+        if causes.needs_key(found) and (vault := _own_vault()):
+            with contextlib.suppress(StoreError):  # it is not the servers' key
+                self._runner.run(causes.add_causes(self._store, vault, found))
+        return found
 
     def verify(self, head: str = "") -> Iterator[dict[str, Any]]:
         from checkvalve.history.verify import Verification
-        from checkvalve.store.vault import Vault
 
-        home = Home()
-        if not (os.environ.get("CHECKVALVE_SECRET_KEY") or (home.path / "secret.key").exists()):
+        if not (vault := _own_vault()):
             raise CheckvalveError("this needs the servers' key; set CHECKVALVE_SECRET_KEY")
-        return self._each(Verification(self._store, Vault(home.secret_key()), head).run())
+        return self._each(Verification(self._store, vault, head).run())
+
+
+def _own_vault() -> "Vault | None":
+    from checkvalve.store.vault import Vault
+
+    home = Home()
+    has_key = os.environ.get("CHECKVALVE_SECRET_KEY") or (home.path / "secret.key").exists()
+    return Vault(home.secret_key()) if has_key else None
 
 
 def _find_server(*, local: bool) -> AdminClient | None:

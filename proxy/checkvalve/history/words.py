@@ -5,8 +5,9 @@ import time
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
+from checkvalve.core.links import Cause
 from checkvalve.core.values import rough_duration, shown
-from checkvalve.eventlog.events import CallStep, OperatorEvent
+from checkvalve.eventlog.events import CallStep, LoggedLink, OperatorEvent
 from checkvalve.history.calls import CallView
 
 _STEPS = {
@@ -14,6 +15,18 @@ _STEPS = {
     "passed": "sent unchecked",
     "reply_dropped": "its reply was dropped on purpose (--chaos)",
     "unmetered": "its reply did not say what it used",
+    "unreadable": "its conversation could not be read",
+}
+_LINKS = {
+    "id": "the proposal's id",
+    "request": "the request that the agent was serving",
+    "trace": "its trace",
+    "values": "shared values",
+    "reply": "a value from an earlier reply",
+}
+REPEATED_BY = {
+    "retry": "It is a retry by the SDK or the tool: the model proposed it only once.",
+    "model": "It is a new decision of the model, which proposed it again.",
 }
 
 
@@ -96,6 +109,22 @@ def course(call: CallView) -> str:
         if step not in last_send
     ]
     return " -> ".join([*names, *(["sent, no reply yet"] if last_send else [])]) or "under way"
+
+
+def cause_lines(link: LoggedLink | None, cause: Cause | None, width: int = 2**31) -> list[str]:
+    """Why the agent made a call. Its words are quoted, and nothing has checked them."""
+    if link and link.among:
+        return [f"Not known, as the call may be part of: {', '.join(link.among)}"]
+    if not link or not link.turn:
+        return []
+    lines = [f"The user: {shown(cause.user, width)}"] if cause and cause.user else []
+    lines += [f"The model: {shown(cause.said, width)}"] if cause and cause.said else []
+    if link.tool is None:
+        lines.append(f"It made {len(link.slots)} proposals that this call fits")
+    else:
+        args = shown(cause.proposal.args, width) if cause and cause.proposal else "(not at hand)"
+        lines.append(f"It proposed {shown(link.tool)} with {args}")
+    return [*lines, f"These are the agent's words, unchecked. Linked by {_LINKS[link.by]}."]
 
 
 def shadow_lines(call: CallView) -> list[str]:

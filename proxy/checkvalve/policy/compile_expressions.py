@@ -21,7 +21,10 @@ SETTLING = (*DECIDING, "response")
 CHECKING = (*SETTLING, "after")
 UNDOING = (*CHECKING, "item")
 _FIXED_FIELDS: dict[str, Collection[str]] = {
-    "call": ("id", "agent", "method", "path", "action", "operation", "time", "sent_at"),
+    "call": (
+        *("id", "agent", "method", "path", "action", "operation"),
+        *("time", "sent_at", "proposal"),
+    ),
     "run": ("id", "root", "calls", "writes", "model", "labels", "memory"),
     "response": ("status", "headers", "body", "error"),
 }

@@ -10,7 +10,7 @@ from checkvalve.wire.protocols.base import PLAIN, Message
 
 _NOT_SENT = "This call was not sent"
 # Whether the call ran, and what the agent can do next. Never how to approve it.
-_WORDING = {
+WORDING = {
     Verdict.BLOCKED: (
         f"{_NOT_SENT}: the policy forbids it",
         "Do not retry it unless that changes.",
@@ -40,7 +40,7 @@ _WORDING = {
 
 
 def message(refusal: Refusal, call_id: str) -> str:
-    what, next_step = _WORDING[refusal.verdict]
+    what, next_step = WORDING[refusal.verdict]
     if refusal.status == 401:
         what, next_step = f"{_NOT_SENT}: its credential was refused", "Renew it, and try again."
     reason = refusal.reason.strip()

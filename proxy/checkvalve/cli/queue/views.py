@@ -6,6 +6,7 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
@@ -13,7 +14,10 @@ from rich.text import Text
 from checkvalve.cli.output import text, unbroken
 from checkvalve.cli.queue.decisions import decision_lines
 from checkvalve.cli.queue.items import Filters, Item, is_filtered
+from checkvalve.core.links import Cause
 from checkvalve.core.values import rough_duration, shown
+from checkvalve.eventlog.events import LoggedLink
+from checkvalve.history.words import cause_lines
 
 
 def _what(item: Item) -> str:
@@ -92,6 +96,7 @@ def item_sheet(item: Item, *, with_commands: bool = True) -> Group:
         else [],
         "Why": [text(line, "yellow") for line in (item["reason"], item["evidence"]) if line],
         "Call": _call(item),
+        "Agent says": _cause(item),
         "Would": _change(item) if item["state"] in ("held", "approved") else [],
         "No undo": [text(item["irreversible"])] if item.get("irreversible") else [],
         "State now": _state(item),
@@ -135,6 +140,13 @@ def _call(item: Item) -> list[Text]:
     return lines + [
         text(f"  {name}: {value}", "dim") for name, value in item.get("notable_headers", ())
     ]
+
+
+def _cause(item: Item) -> list[Text]:
+    """Quoted, so that none of it can pass for a line of the sheet."""
+    link = msgspec.convert(item.get("link"), LoggedLink | None)
+    lines = cause_lines(link, msgspec.convert(item.get("cause"), Cause | None))
+    return [text(line, "italic") for line in lines]
 
 
 def _change(item: Item) -> list[Text]:

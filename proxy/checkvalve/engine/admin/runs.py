@@ -17,6 +17,7 @@ from checkvalve.engine.context import Context
 from checkvalve.engine.guards import beliefs, freezes, loops
 from checkvalve.engine.guards.freezes import EVERYTHING, Freeze
 from checkvalve.engine.state import items, keys
+from checkvalve.engine.state.beliefs import StoredBelief
 from checkvalve.engine.state.runs import events_of, family, labels_in, lineage, run_facts
 from checkvalve.eventlog import events
 from checkvalve.eventlog.events import CallEvent, OperatorEvent
@@ -215,7 +216,7 @@ async def beliefs_of(ctx: Context, run: str, agent: str) -> list[BeliefView]:
     """The resources that an agent has read in a run, the most recently verified first."""
     log = events_of(ctx.store, run, most=_EVENTS_SEARCHED)
     names = list({name: None async for e in log if e.agent == agent for name in e.beliefs})
-    found: list[beliefs.StoredBelief] = []
+    found: list[StoredBelief] = []
     for start in range(0, len(names), 500):
         found += (await beliefs.read(ctx, names[start : start + 500])).values()
     newest = {

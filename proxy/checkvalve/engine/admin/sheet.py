@@ -9,6 +9,7 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from checkvalve.core.call import Call
+from checkvalve.core.links import Cause, Link
 from checkvalve.core.values import as_text, with_exact_numbers
 from checkvalve.core.verdicts import Facts, Ref, Refusal, Share, Step, Verdict
 from checkvalve.engine import kept as kept_requests
@@ -28,9 +29,10 @@ from checkvalve.engine.holds.lifecycle import PARTLY_APPROVED
 from checkvalve.engine.kept import Kept
 from checkvalve.engine.request.parse import revive
 from checkvalve.engine.stages import Judged
+from checkvalve.engine.state import keys
 from checkvalve.engine.state.records import Record
 from checkvalve.engine.state.runs import events_of
-from checkvalve.eventlog.events import CallEvent
+from checkvalve.eventlog.events import CallEvent, LoggedLink
 from checkvalve.masking.masker import MASK
 from checkvalve.policy.decide import decide
 from checkvalve.policy.expressions import FAILURES
@@ -60,10 +62,15 @@ async def sheet_of(ctx: Context, record: Record) -> Sheet:
         why = action.irreversible
         sheet.irreversible = f"Only in some cases. {why}" if why and action.undo else why
     if not (found := await kept_requests.load(ctx, record.id)):
+        sheet.link, sheet.cause = await _cause_of_sent(ctx, record)
         return sheet
     request, kept = found
     call = Call(record.id, 0, record.agent, record.api, request, request.method, "", kept.base)
     redactor = Redactor.of(ctx.policy, call)
+    sheet.link = LoggedLink.of(kept.link)
+    if cause := kept.link and kept.link.cause:
+        own = redactor.seeing(Payload(request, ctx.bounds).display())
+        sheet.cause = Cause(own.text(cause.user), own.text(cause.said), cause.proposal)
     if MASK not in record.url.partition("?")[0]:  # else the policy that masked it may be gone
         sheet.url = redactor.url(request.origin + request.target, clip=False)
     sheet.headers = redactor.headers(request.headers.items())
@@ -80,6 +87,13 @@ async def sheet_of(ctx: Context, record: Record) -> Sheet:
         if not record.sent_at:
             await _add_plan(ctx, sheet, judged, kept)
     return sheet
+
+
+async def _cause_of_sent(ctx: Context, record: Record) -> tuple[LoggedLink | None, Cause | None]:
+    """An unknown call has a kept request only if it has a read-back."""
+    key = keys.link(record.id)
+    link = await ctx.unseal(key, Link) if key in record.sealed else None
+    return LoggedLink.of(link), link.cause if link else None
 
 
 async def _add_state(ctx: Context, sheet: Sheet, judged: Judged, kept: Kept) -> None:

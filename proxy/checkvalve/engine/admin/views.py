@@ -7,8 +7,9 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType, field
 
+from checkvalve.core.links import Cause
 from checkvalve.engine.holds.decisions import Decision
-from checkvalve.eventlog.events import Shape, Waiver
+from checkvalve.eventlog.events import LoggedLink, Shape, Waiver
 
 
 class Item(Shape):
@@ -145,6 +146,8 @@ class Sheet(PastItem):
     recent: list[EarlierCall]
     frozen: Any  # the freeze that stops its run
     cannot_approve: str | None = None  # why whoever asks may not
+    link: LoggedLink | None = None
+    cause: Cause | None = None  # the agent's own words
     rounded: list[str] = field(
         default_factory=list
     )  # arguments with more digits than the rules could see

@@ -9,6 +9,9 @@ right until then.
 
 To a far upstream, the read after a write *trails*: the reply does not wait for it. The write's
 locks linger meanwhile, so the next write to the resource does.
+
+A conversation may resume from an older turn, so its beliefs keep their earlier versions. What any
+conversation sees also goes under a *shared* key, for the calls that are linked to none.
 """
 
 import asyncio
@@ -19,19 +22,20 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.http import Reply
 from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import State
+from checkvalve.core.links import Link, Place
 from checkvalve.core.values import compact
 from checkvalve.core.verdicts import Belief, Facts, Ref, Refusal
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import locks, state
 from checkvalve.engine.stages import Committed, Guard, Judged, Matched, ResourceView, Result
 from checkvalve.engine.state import keys
+from checkvalve.engine.state.beliefs import Beliefs, Sight, StoredBelief
 from checkvalve.engine.state.ledger import micros
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.engine.upstream.exchanges import Quickest
@@ -39,7 +43,7 @@ from checkvalve.engine.upstream.own_requests import Access
 from checkvalve.masking.names import bare
 from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.functions import as_ref
-from checkvalve.policy.staleness import Watched, changes
+from checkvalve.policy.staleness import changes
 from checkvalve.store.base import Conflict, Delete, Op, Put, unchanged
 
 log = logging.getLogger(__name__)
@@ -54,26 +58,26 @@ _JUST_ARRIVED = 0.25
 FAR = 0.02  # a read that is quicker is not worth a second commit
 
 
-class StoredBelief(Struct):
-    ref: tuple[str, str, list[str]]
-    watched: Watched
-    value: Any
-    read_at: float  # by the agent
-    seen_at: float  # by anyone: the agent, or Checkvalve after the run's own write
-    call: str
-
-
-Beliefs = dict[str, StoredBelief]  # by store key
-
-
 class _Unsaved(Beliefs):
     """From reads that passed while the store was down."""
 
 
-def _key(matched: Matched, ref: Ref, identity: str | None) -> str:
+def _key(matched: Matched, ref: Ref, identity: str | None, run: str = "") -> str:
     """With no identity, the key for other APIs' calls, which do not carry this one's credential."""
     call, account = matched.call, identity and [identity, matched.base.site]
-    return keys.belief(digest(call.run, call.agent, account, ref.api, ref.resource, ref.params))
+    run = run or (call.link.fit.believer if call.link and call.link.fit else call.run)
+    return keys.belief(digest(run, call.agent, account, ref.api, ref.resource, ref.params))
+
+
+def _shared_key(matched: Matched, link: Link, ref: Ref) -> str:
+    call = matched.call
+    whose = "shared", link.callers_run, call.agent, call.identity, matched.base.site
+    return keys.callers_belief(digest(*whose, ref.api, ref.resource, ref.params))
+
+
+def _place(matched: Matched) -> Place | None:
+    link = matched.call.link
+    return link.fit.place if link and link.fit else None
 
 
 def _callers_key(matched: Matched, ref: Ref, claimed: str = "") -> str:
@@ -95,6 +99,12 @@ def _own_keys(matched: Matched, ref: Ref) -> list[str]:
 
 def _keys(matched: Matched, ref: Ref) -> list[str]:
     """Every key under which what this call sees is kept."""
+    link = matched.call.link
+    names = [_shared_key(matched, link, ref)] if link else []
+    return names if link and link.is_ambiguous else names + _runs_keys(matched, ref)
+
+
+def _runs_keys(matched: Matched, ref: Ref) -> list[str]:
     names = _own_keys(matched, ref)
     if ref.api == matched.call.api:
         names.append(_callers_key(matched, ref))
@@ -116,25 +126,32 @@ async def load(ctx: Context, matched: Matched, facts: Facts) -> None:
     facts.beliefs = await believed(ctx, matched, facts.fetched)
 
 
-def _places(matched: Matched, ref: Ref) -> tuple[list[str], list[str]]:
-    """The keys of the account's own belief, and of those that it may borrow."""
+def _places(matched: Matched, ref: Ref) -> tuple[list[str], list[str], list[str]]:
+    """The keys of the account's own belief, of one that may be its own, and of those to borrow."""
     account, own, borrowed = matched.account, _own_keys(matched, ref), list[str]()
     if ref.api == matched.call.api:
         if account.released not in ("", matched.call.identity):
             (borrowed if account.is_narrower else own).append(_key(matched, ref, account.released))
         borrowed.append(_callers_key(matched, ref))
+    unlinked = []
+    if (link := matched.call.link) and link.fit:  # a read that was not linked may have been its
+        identity = matched.call.identity if ref.api == matched.call.api else None
+        unlinked.append(_key(matched, ref, identity, link.callers_run))
+    elif link:
+        own.append(_shared_key(matched, link, ref))
     # Another account's read must not satisfy `must_read`, which then stops the write anyway.
-    return own, borrowed if matched.policy.resource(ref).must_read is None else []
+    return own, unlinked, borrowed if matched.policy.resource(ref).must_read is None else []
 
 
 async def believed(ctx: Context, matched: Matched, refs: Iterable[Ref]) -> dict[Ref, Belief]:
     """The account's own beliefs. Where it has none, the run's under another credential count."""
     places, beliefs = {ref: _places(matched, ref) for ref in refs}, {}
-    found = await read(ctx, [name for own, borrowed in places.values() for name in own + borrowed])
-    for ref, (own, borrowed) in places.items():
-        is_own = any(name in found for name in own)
-        if known := [found[name] for name in (own if is_own else borrowed) if name in found]:
-            newest = max(known, key=lambda belief: belief.seen_at)
+    latest = await read(ctx, [name for kinds in places.values() for k in kinds for name in k])
+    found = {name: then for name, b in latest.items() if (then := b.at(_place(matched)))}
+    for ref, kinds in places.items():
+        own, unlinked, borrowed = ([found[n] for n in names if n in found] for names in kinds)
+        if known := own or unlinked or borrowed:
+            newest, is_own = max(known, key=lambda belief: belief.seen_at), own or unlinked
             beliefs[ref] = Belief(newest.watched, newest.read_at, newest.call, not is_own)
     return beliefs
 
@@ -187,12 +204,29 @@ async def _from_read(ctx: Context, sent: Matched, reply: Reply) -> Beliefs:
             log.warning("call %s gave no belief: %s", sent.call.id, sent.redactor.error(error))
     # What a narrower read leaves out, the agent still believes.
     with contextlib.suppress(StoreError):
-        for name, old in (await read(ctx, partial)).items():
-            if old.watched is not None:
+        for name, latest in (await read(ctx, partial)).items():
+            if (old := latest.at(_place(sent))) and old.watched is not None:
                 new = found[name].watched or {}
                 read_at = now if new else old.read_at
                 found[name] = replace(found[name], read_at=read_at, watched=old.watched | new)
-    return found
+    return await _in_conversation(ctx, sent, found)
+
+
+async def _in_conversation(ctx: Context, sent: Matched, found: Beliefs) -> Beliefs:
+    """Dates the beliefs of a linked call by its turn, and notes what the call has shown."""
+    if not (link := sent.call.link) or not link.fits:
+        return found
+    own = dict(found)
+    for ref in dict.fromkeys(belief.about for belief in found.values()):
+        shared, must_read = _shared_key(sent, link, ref), sent.policy.resource(ref).must_read
+        each = zip(link.fits, sent.alternatives, strict=False)
+        offered = {fit.turn: _runs_keys(one, ref) for fit, one in each}
+        belief = own.pop(shared) if offered else replace(own.pop(shared), value=None)
+        sent.sights.append(Sight(belief, shared, must_read is not None, offered))
+    old, point = Beliefs(), link.fits[0].place.point
+    with contextlib.suppress(StoreError):
+        old = await read(ctx, list(own))
+    return found | {k: replace(new, point=point).after(old.get(k)) for k, new in own.items()}
 
 
 def _shown(
@@ -250,7 +284,7 @@ async def after_write(
         if old.watched is not None and belief.watched is not None:
             belief.watched = {k: v for k, v in belief.watched.items() if k in old.watched}
         moved |= dict.fromkeys(_keys(sent, ref), belief)
-    return moved
+    return await _in_conversation(ctx, sent, moved)
 
 
 async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
@@ -265,12 +299,29 @@ async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
             result.trailing, result.lingering = ctx.background.spawn(moving), _locked(sent)
         else:
             result.moved = await moving
+    if sent.call.link and sent.is_write and result.state is State.APPLIED:
+        result.moved |= await _move_shared(ctx, sent, result, sent.call.link)
+
+
+async def _move_shared(ctx: Context, sent: Committed, result: Result, link: Link) -> Beliefs:
+    """A conversation may write to what only others have read."""
+    unread = sent.facts.fetched.keys() - sent.facts.beliefs.keys()
+    refs, moved = {_shared_key(sent, link, ref): ref for ref in unread}, Beliefs()
+    with contextlib.suppress(Refusal, StoreError, *FAILURES):
+        if known := await read(ctx, list(refs)):
+            _take_from_reply(ctx, sent, result)
+            await state.fetch(ctx, Access.of(sent), map(refs.get, known), result.after)
+        for key, old in known.items():
+            new = _belief(sent, refs[key], result.after.fetched[refs[key]], ctx.store.now())
+            moved[key] = replace(new, read_at=old.read_at)
+    return moved
 
 
 def _may_trail(ctx: Context, sent: Committed, result: Result) -> bool:
     believed, quickest = sent.facts.beliefs.keys(), ctx.local(Quickest)
     return (
         result.state is State.APPLIED
+        and not sent.alternatives  # their sights are stored before the agent has the reply
         and not sent.nearby  # the reply waits for those anyway
         and any(quickest.get(r.api, 0) >= FAR for r in believed - result.after.fetched.keys())
         and set(_locked(sent)) <= set(sent.record.locks)

@@ -22,6 +22,7 @@ from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.ledger import micros
 from checkvalve.engine.state.records import KEEP_MARGIN, Record
 from checkvalve.engine.state.replies import Delivery
+from checkvalve.engine.state.runs import lineage
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.model import DAY, Dedupe
@@ -234,7 +235,7 @@ async def _is_repeat(ctx: Context, matched: Matched, claim: Claim, first: Record
     if rule is None:
         heard = [delivery for delivery in (to_anyone, to_this_run) if delivery]
         is_recent = bool(heard) and now - heard[0].at < QUICK_REPEAT
-        return is_recent and not await _written_since(ctx, first, heard)
+        return is_recent and not await _written_since(ctx, matched, first, heard)
     if now - first.settled_at >= rule.window:
         return False
     reason = f"It repeats call {first.id}, which ran {rough_duration(now - first.sent_at)} ago."
@@ -246,11 +247,20 @@ async def _is_repeat(ctx: Context, matched: Matched, claim: Claim, first: Record
     return then == "replay"
 
 
-async def _written_since(ctx: Context, first: Record, heard: list[Delivery]) -> bool:
+async def _written_since(
+    ctx: Context, matched: Matched, first: Record, heard: list[Delivery]
+) -> bool:
     """A run's other write counts only if it began after that run had this reply."""
-    since = [(f"run:{run}", at) for run, at in heard]
-    since += [(name, first.sent_at) for name in first.resources]
-    entries = await ctx.store.read([keys.last_write(name) for name, _ in since])
+    call = matched.call
+    if call.link and call.link.fits:  # what was heard in the caller's run may have been its own
+        above = call.link.callers_run, *lineage(call.link.fits[0].run)[:-1]
+        heard = [Delivery(call.run if run in above else run, at) for run, at in heard]
+    is_own = bool(matched.alternatives or (call.memory_from and call.run in dict(heard)))
+    since = [] if matched.alternatives else [(f"run:{run}", at) for run, at in heard]
+    # Another customer's write to the record is no reason to pay this one again.
+    if not (is_own and call.method == "POST"):
+        since += [(name, first.sent_at) for name in first.resources]
+    entries = await ctx.store.read([keys.last_write(name) for name, _ in since]) if since else []
     return any(e and int(e.value) > micros(at) for e, (_, at) in zip(entries, since, strict=True))
 
 

@@ -10,6 +10,7 @@ and is a read, a write that is meant to be repeated, or was answered with a rate
 import contextlib
 import math
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -81,6 +82,10 @@ class _Newest(dict[str, History]):
     """By run: what this process has just added, which a call already on its way has not read."""
 
 
+class _Shared(dict[tuple[str, str], None]):
+    """The ambiguous calls that have been counted, by turn and fingerprint."""
+
+
 def _rule(matched: Matched) -> Loops | None:
     is_exempt = matched.is_again or matched.is_streamed or matched.is_protocol_only
     return None if is_exempt or not matched.call.fingerprint else matched.action.loops
@@ -99,7 +104,11 @@ def _cycle(ctx: Context, matched: Matched, rule: Loops) -> tuple[list[Answered],
 
 
 def _screen(ctx: Context, matched: Matched) -> None:
-    if (rule := _rule(matched)) and (found := _cycle(ctx, matched, rule)):
+    if (
+        not matched.alternatives
+        and (rule := _rule(matched))
+        and (found := _cycle(ctx, matched, rule))
+    ):
         cycle = " -> ".join(seen.label for seen in found[0])
         made = f"it has made [{cycle}] {found[1]} times, with the same answers"
         reason = Redacted(f"This run is in a loop: {made}.")
@@ -114,6 +123,9 @@ def note(
     """For a call that has its final answer. After such a pause, it is no step of a loop."""
     if not (rule := _rule(matched)):
         return []
+    if matched.alternatives:
+        each = _uncounted(ctx, matched)
+        return [op for one in each for op in note(ctx, one, arrived_at, answer, pause)]
     call, history, newest = matched.call, _history(ctx, matched), ctx.local(_Newest)
     name = call.fingerprint[:16]
     # Parallel calls are no loop: this one started before the previous equal call was answered.
@@ -128,6 +140,18 @@ def note(
         del newest[next(iter(newest))]
     history = newest[call.run] = history.after(new, rule.window)
     return [Put(keys.loop(call.run), codec.encode(history), rule.window + 60)]
+
+
+def _uncounted(ctx: Context, matched: Matched) -> Iterator[Matched]:
+    """Twenty conversations that read one record at once have each read it only once."""
+    counted = ctx.local(_Shared)
+    for one in matched.alternatives:
+        assert one.call.link
+        if (name := (one.call.link.fits[0].turn, one.call.fingerprint)) not in counted:
+            if len(counted) >= _MOST_CACHED:
+                del counted[next(iter(counted))]
+            counted[name] = None
+            yield one
 
 
 def forget(ctx: Context, run: str) -> Op:

@@ -14,7 +14,9 @@ _NOTED = "model"  # in `Result.metered`
 
 def _keys(matched: Matched) -> list[str]:
     runs = lineage(matched.call.run) if matched.policy.checks_models else []
-    return list(map(keys.unapproved_model, runs))
+    is_unlinked = matched.call.link and not matched.call.link.fits
+    below = map(keys.unapproved_below, runs[-1:] if is_unlinked else ())
+    return [*map(keys.unapproved_model, runs), *below]
 
 
 def unapproved(matched: Matched, stored: Mapping[str, Entry | None]) -> str:
@@ -28,6 +30,8 @@ def _served_by(ctx: Context, sent: Committed, model: str) -> list[Op]:
     ops: list[Op] = [Put(keys.model(run), name, ctx.keep), sent.record.log(event)]
     if not sent.api.approves(model):
         ops.append(Put(keys.unapproved_model(run), name, ctx.keep))
+        above = lineage(run)[:-1] if ctx.dividing.conversations else []
+        ops += [Put(keys.unapproved_below(each), name, ctx.keep) for each in above]
     return ops
 
 

@@ -17,8 +17,10 @@ from checkvalve.engine.request import child_runs
 from checkvalve.engine.request.body import Spooled, take_in
 from checkvalve.engine.request.identity import fingerprints, identify
 from checkvalve.engine.request.matching import Matcher, SentRequest, only_action
+from checkvalve.engine.request.placing import Placing, alternatives
 from checkvalve.engine.request.routing import Route, find_route
 from checkvalve.engine.stages import Matched
+from checkvalve.engine.state.accounts import Account
 from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import KEEP_MARGIN, Record
 from checkvalve.engine.state.runs import run_facts
@@ -27,7 +29,7 @@ from checkvalve.policy.model import DAY, Action
 from checkvalve.store.base import Entry
 from checkvalve.wire.compression import too_large
 from checkvalve.wire.payload import FORM, MULTIPART, Payload, is_json, is_large
-from checkvalve.wire.protocols.base import PLAIN
+from checkvalve.wire.protocols.base import PLAIN, Message
 from checkvalve.wire.protocols.detect import detect
 from checkvalve.wire.protocols.grpc import GrpcMessage, is_grpc
 
@@ -53,9 +55,12 @@ async def parse(
     call = Call(*who, request, request.method, "", str(route.base), caller.run or "")
     compute = ctx.background.compute
     payload, message, may_pass, outage = None, PLAIN, False, None
+    placing = Placing(ctx, route) if ctx.dividing.divides and not earlier else None
     try:
         _check_reach(request, route)
         may_pass, stamp = not websocket, None
+        if placing:
+            await placing.copy_question(request)
         if is_grpc(request.headers):  # its body may never end
             payload, message = Payload(request, ctx.bounds), GrpcMessage()
         else:
@@ -71,24 +76,26 @@ async def parse(
         call.memory_from = earlier.memory_from if earlier else call.run if caller.is_derived else ""
         if stamp is not None:
             caller = replace(caller, request=stamp)
-        if ctx.dividing.sources and not earlier:
-            origin = child_runs.origin_of(ctx, api, request, message, caller)
-            if origin.child:
-                call.run = call.memory_from = child_runs.below(call.run, origin.child)
-                account = replace(account, run=child_runs.below(account.run, origin.child))
-        if api.reads_run:  # an action's `when` may need them
-            call.run_facts = await run_facts(
-                ctx.store, ctx.vault, call.run, policy.remembered, call.memory_from
-            )
+        if placing:
+            call, account = await placing.place(call, account, caller, payload, message)
+            outage = outage or placing.outage
+        elif earlier and earlier.link:
+            call.link = earlier.link
         matcher = Matcher(policy, route, SentRequest(payload), payload)
-        matched = await compute(
-            payload.is_large,
-            lambda: _named(matcher.match(call, message, account, websocket=websocket)),
-        )
-        if not (call.memory_from or earlier):
+        each = []
+        for one, whose in ((call, account), *alternatives(call, account)):
+            if api.reads_run:  # an action's `when` may need them
+                one.run_facts = await run_facts(
+                    ctx.store, ctx.vault, one.run, policy.remembered, one.memory_from
+                )
+            each.append(
+                await compute(payload.is_large, _named, matcher, one, message, whose, websocket)
+            )
+            if api.pins_tools:
+                await tools.look(ctx, each[-1])
+        matched = replace(each[0], alternatives=each[1:]) if each[1:] else each[0]
+        if not (call.memory_from or earlier or (call.link and call.link.fits)):
             child_runs.watch_customers(ctx, matched.call)
-        if api.pins_tools:
-            await tools.look(ctx, matched)
     except Exception as error:
         is_whole = payload is not None or isinstance(request.body, bytes | Spooled)
         may_pass &= is_whole and isinstance(error, (Refusal, StoreError, *FAILURES))
@@ -105,15 +112,22 @@ async def parse(
             guards=(freezes.GUARD,) if call.shadow else (),
             problem=error,
         )
+    if placing and placing.following:
+        matched = replace(matched, follower=placing.following)
     try:
         if not outage:
-            return replace(matched, stored=await read_stored(ctx, matched))
+            stored = await read_stored(ctx, matched)
+            others = [replace(one, stored=stored) for one in matched.alternatives]
+            return replace(matched, stored=stored, alternatives=others)
     except StoreError as error:
         outage = error
     return replace(matched, outage=outage)
 
 
-def _named(matched: Matched) -> Matched:
+def _named(
+    matcher: Matcher, call: Call, message: Message, account: Account, websocket: bool
+) -> Matched:
+    matched = matcher.match(call, message, account, websocket=websocket)
     try:
         matched.call.fingerprint, names = fingerprints(matched)
     except Unreadable:
@@ -125,7 +139,8 @@ def _named(matched: Matched) -> Matched:
 
 async def read_stored(ctx: Context, matched: Matched) -> dict[str, Entry | None]:
     """All that the call's guards ask for, in one read."""
-    names = [key for guard in matched.guards if guard.keys for key in guard.keys(matched)]
+    each = (matched, *matched.alternatives)
+    names = [key for one in each for guard in one.guards if guard.keys for key in guard.keys(one)]
     return dict(zip(names, await ctx.store.read(names), strict=True)) if names else {}
 
 

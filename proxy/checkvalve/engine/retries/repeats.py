@@ -29,7 +29,7 @@ from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import Record
 from checkvalve.engine.state.replies import Delivery
 from checkvalve.eventlog import events
-from checkvalve.eventlog.events import FirstCall, LoggedFacts
+from checkvalve.eventlog.events import FirstCall, LoggedFacts, LoggedLink
 from checkvalve.store.base import Conflict
 
 _LOOK_AGAIN = 5.0  # in case a wake-up is lost, or the agent has left
@@ -262,6 +262,7 @@ class _Follower:
         event = own.event("replayed", ctx.store.now())
         event.verdict, event.about, event.status = Verdict.REPLAYED, first.id, reply.status
         event.first, event.policy = known, matched.policy.hash
+        event.link = LoggedLink.of(matched.call.link)
         event.facts = LoggedFacts(args=matched.redactor.fields(matched.call.args, parent="args"))
         # One that has waited for the first call's answer is no reaction to it.
         ops = (

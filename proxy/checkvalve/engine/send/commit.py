@@ -45,6 +45,8 @@ async def commit(
     record = tx.record
     if tx.pending.memory or tx.pending.steps:
         tx.keep_while_open(ctx.vault.put(keys.pending(call.id), tx.pending))
+    if call.link and call.link.fits:
+        tx.keep_while_open(ctx.vault.put(keys.link(call.id), call.link))
     if plan.is_write:
         tx.add(ctx.runs.count(call.run, "writes"))
     tx.add(*claim.passes, *(expect for expects in claim.intents.values() for expect in expects))

@@ -21,6 +21,11 @@ def request(call_id: str) -> str:
     return f"request:{call_id}"
 
 
+def link(call_id: str) -> str:
+    """What caused a call that has been sent, for as long as its outcome is open."""
+    return f"link:{call_id}"
+
+
 def reply(call_id: str) -> str:
     return f"reply:{call_id}"
 

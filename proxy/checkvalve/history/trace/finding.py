@@ -12,6 +12,7 @@ from checkvalve.eventlog import events
 from checkvalve.eventlog.events import CallEvent, OperatorEvent
 from checkvalve.history.calls import CallView, Traced
 from checkvalve.history.reading import entries, exported, known_family, merged, parse
+from checkvalve.history.trace.causes import tell_repeats_apart
 from checkvalve.store.base import Logged, Store
 
 _LAST_KINDS = ("read", "replayed", "passed", "refused", "denied", "expired", "failed", "undone")
@@ -20,6 +21,11 @@ _CLOCK_MARGIN = 1.0
 
 
 async def trace(store: Store, name: str) -> Traced:
+    tell_repeats_apart(found := await _trace(store, name))
+    return found
+
+
+async def _trace(store: Store, name: str) -> Traced:
     if call := await _find_call(store, name):
         return await _trace_call(store, call)
     try:

@@ -1,6 +1,7 @@
 """A run's trace as lines of plain text."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from checkvalve.core.values import printable
 from checkvalve.history import words
@@ -18,7 +19,8 @@ def timeline(trace: Traced) -> list[str]:
     for event in of_calls:
         moves.setdefault(event.call or event.undoes, []).append(words.event_line(event))
     has_many = len({(call.run, call.agent) for call in calls}) > 1
-    entries = [(call.at, _call_lines(call, moves.get(call.id, []), has_many)) for call in calls]
+    entries = [*_said(calls, has_many)]
+    entries += [(call.at, _call_lines(call, moves.get(call.id, []), has_many)) for call in calls]
     entries += [
         (event.at, [f"** {words.event_line(event)}"])
         for event in trace.events
@@ -31,6 +33,17 @@ def timeline(trace: Traced) -> list[str]:
             lines += ["", f"{today}, UTC"]
         lines += [f"{words.clock(at)}  {first}", *(_INDENT + line for line in rest)]
     return list(map(printable, lines))
+
+
+def _said(calls: list[CallView], has_many: bool) -> Iterator[tuple[float, list[str]]]:
+    """Before the first call of each proposal: what is new of the agent's words."""
+    before: dict[str, list[str]] = {}
+    for call in (call for call in calls if call.cause):
+        lines = words.cause_lines(call.link or None, call.cause or None, _LONGEST_REASON)[:-1]
+        if new := [line for line in lines if line not in before.get(call.run, ())]:
+            where = f" in {call.run}" if has_many else ""
+            yield call.at, [f"> In the agent's words{where}:", *(f"> {line}" for line in new)]
+        before[call.run] = lines
 
 
 def _heading(run: str, calls: list[CallView]) -> str:
@@ -51,6 +64,7 @@ def _call_lines(call: CallView, moves: list[str], has_many: bool) -> list[str]:
         notes.append(f"Not sent: it repeats {call.repeats}, and got that call's reply.")
     elif call.repeats and not any(call.repeats in note for note in notes):
         notes.append(f"It repeats {call.repeats}.")
+    notes += [words.REPEATED_BY[call.repeated_by]] if call.repeated_by else []
     notes = list(dict.fromkeys([*notes, *words.shadow_lines(call), *moves]))
     return [
         f"{call.id}  {who}{words.what(call, call.args, call.undoes)}  => {words.course(call)}",

@@ -41,9 +41,10 @@ def why(trace: Traced, width: int = 100) -> list[str]:
             *filter(None, [words.clipped(words.pairs(call.args, 200), 600)]),
             f"by {call.agent} in run {call.run or '(none)'} at {made}",
         ],
+        "Agent says": words.cause_lines(call.link or None, call.cause or None, 600),
         "Undoes": [_mention(call.undoes, calls, call)] if call.undoes else [],
         "Repeats": _repeats(call, calls),
-        "Why twice": [_why_again(first, call)] if first else [],
+        "Why twice": [*_who_again(call), _why_again(first, call)] if first else [],
         "Relied on": [whose + line for line in _beliefs(judged, calls)],
         "Changed": _changes(call),
         "Own write": _own_writes(call, calls),
@@ -53,6 +54,7 @@ def why(trace: Traced, width: int = 100) -> list[str]:
         "Steps": _steps(call, call.at) if len(call.steps) > 1 else [],
         "Retried": [
             *(f"{_mention(retry.id, calls, call)}: {words.course(retry)}" for retry in retries),
+            *(line for retry in retries[:1] for line in _who_again(retry)),
             *(_why_again(call, retry) for retry in retries[:1]),
         ],
         "Policy": [call.policy] if call.policy else [],
@@ -116,6 +118,10 @@ def _repeats(call: CallView, calls: dict[str, CallView]) -> list[str]:
         lines[0] += ", with the same arguments" if same else f": {words.pairs(first.args)}"
         lines += [f"  {line}" for line in _steps(first, first.at)]
     return lines
+
+
+def _who_again(retry: CallView) -> list[str]:
+    return [words.REPEATED_BY[retry.repeated_by]] if retry.repeated_by else []
 
 
 def _why_again(first: CallView, retry: CallView) -> str:

@@ -12,6 +12,7 @@ from checkvalve.core.errors import CheckvalveError
 from checkvalve.engine.admin.history import past_items
 from checkvalve.engine.build import Engine
 from checkvalve.history import reading
+from checkvalve.history.trace.causes import add_causes
 from checkvalve.history.trace.finding import trace
 from checkvalve.history.verify import Verification
 from checkvalve.server.admin.access import NotAllowed, asker
@@ -54,6 +55,7 @@ class LogRoutes:
             found.call and (await past_items(self._ctx, [found.call]))[0]
         ):
             raise NotAllowed("a reviewer's token opens only the trace of an item of the queue")
+        await add_causes(self._store, self._vault, found)
         return as_json(found if "full" in request.query else found.calls)
 
 

@@ -963,6 +963,8 @@ components:
         body: {}
         frozen: {$ref: "#/components/schemas/Freeze"}
         cannot_approve: {type: string, description: Why whoever asks may not approve it now}
+        link: {type: object, description: "Under --conversations, how it was tied to a proposal"}
+        cause: {type: object, description: "The agent's words: `user`, `said` and `proposal`"}
         rounded: {type: array, items: {type: string}, description: Arguments that the rules saw rounded}
         plan_error: {type: string, description: The policy has changed and would refuse it}
         irreversible: {type: [string, "null"]}
@@ -1125,6 +1127,9 @@ components:
           reason: {type: [string, "null"]}
           policy: {type: [string, "null"]}
           caused_by: {$ref: "#/components/schemas/Names"}
+          link: {type: object, description: "Under --conversations, how it was tied to a proposal"}
+          cause: {type: object, description: "The agent's words: `user`, `said` and `proposal`"}
+          repeated_by: {enum: [retry, model], description: Who made it again}
           repeats: {type: [string, "null"]}
           undoes: {type: [string, "null"]}
           shadow: {type: [object, "null"], description: What shadow mode overruled}

@@ -50,7 +50,18 @@ export function sheet(item, buttons) {
     needs(item),
     isOpen && section("It would", item.plan_error && el("p.note.bad", item.plan_error), change(item)),
     el("div.columns", section("The call", request(item)), section("State now", state(item))),
+    section("Why, in the agent's words", cause(item)),
     section("Before it, in this run", item.recent.length > 0 && table(null, item.recent.map(earlier))));
+}
+
+function cause({ link, cause }) {
+  if (link?.among) return el("p.muted", `Not known, as the call may be part of: ${link.among.join(", ")}`);
+  const said = (who, words) => words && [el("dt", who), el("dd", el("q", words))];
+  return cause && [
+    el("dl.fields", said("The user", cause.user), said("The model", cause.said),
+      cause.proposal && [el("dt", "It proposed"), el("dd", el("code", `${json(cause.proposal.name)} with ${json(cause.proposal.args)}`))]),
+    el("p.hint", "The agent sent these words, and nothing has checked them. Decide on the call itself."),
+  ];
 }
 
 export function decisions(item) {
