@@ -187,3 +187,14 @@ tests:
     - call: POST https://api.githubcopilot.com/mcp/
       json: {jsonrpc: "2.0", id: 3, method: tools/call, params: {name: merge_pull_request}}
       expect: held
+
+  someone else's merge is not taken for the lost one:
+    - upstream: {GET /user: {login: bot}}
+    - call: GET /repos/acme/app/pulls/7
+    - call: PUT /repos/acme/app/pulls/7/merge
+      reply: lost
+      changes: {GET /repos/acme/app/pulls/7: {merged: true, merge_commit_sha: m, merged_by: {login: ann}}}
+      expect: unknown
+    - {again: unknown, reason: someone else's}
+    - edit: {GET /repos/acme/app/pulls/7: {merged_by: {login: bot}}}
+    - {again: replayed, receives: {sha: m}}

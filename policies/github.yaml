@@ -290,7 +290,9 @@ actions:
       read: GET /repos/${path.owner}/${path.repo}/pulls/${path.number}
       found: >-
         [response.body].filter(p, p.merged && p.head.sha == state.pull.head.sha)
-        .map(p, {'merged': true, 'sha': p.merge_commit_sha, 'message': 'Merged'})
+        .map(p, {'merged': true, 'sha': p.merge_commit_sha, 'message': 'Merged', ?'user': p.?merged_by})
+      state: *me
+      ours: *ours
     irreversible: A merge can be reverted, but what it set off has run.
 
   # In a stack this also merges the pull requests below, and only this one's head is checked.
@@ -301,7 +303,9 @@ actions:
       read: GET /repos/${path.owner}/${path.repo}/pulls/${path.number}
       found: >-
         [response.body].filter(p, p.merged && p.head.sha == state.pull.head.sha)
-        .map(p, {'status': 'merged', 'details': {'sha': p.merge_commit_sha}})
+        .map(p, {'status': 'merged', 'details': {'sha': p.merge_commit_sha}, ?'user': p.?merged_by})
+      state: *me
+      ours: *ours
 
   # A push names each ref with its old and new id. Checkvalve cannot know whether it is forced: git
   # does not send --force, and only the server has the history. So every update of a guarded branch
