@@ -4,9 +4,12 @@ import base64
 import hashlib
 import hmac
 import io
+import json
 import os
 import re
+import struct
 import uuid
+import zlib
 from urllib.parse import quote, unquote
 
 import boto3
@@ -390,3 +393,69 @@ def test_two_presigned_urls_for_one_upload_are_one_upload(scripted):
         assert browser.put(url, content=b"x").status_code == 200
     (seen,) = scripted.api.effects
     assert signature_verifies(seen)
+
+
+def test_listing_describing_and_polling_need_no_person(aws, scripted, bucket):
+    waiting, name = (aws.proxy.queue(), scripted.proxy.queue()), unique()
+    s3, ec2, sqs = (aws.client(service) for service in ("s3", "ec2", "sqs"))
+    s3.put_object(Bucket=bucket, Key="a", Body=b"a")
+    s3.get_waiter("object_exists").wait(Bucket=bucket, Key="a")
+    pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket)
+    assert "a" in list(pages.search("Contents[].Key"))
+    ids = [instance["InstanceId"] for instance in ec2.run_instances(**LAUNCH)["Instances"]]
+    ec2.get_waiter("instance_running").wait(InstanceIds=ids)
+    queue = aws.direct("sqs").create_queue(QueueName=name)["QueueUrl"]
+    assert [sqs.receive_message(QueueUrl=queue).get("Messages") for _ in range(3)] == [None] * 3
+    batch = scripted.client("batch")  # its reads are POSTs
+    batch.list_jobs(jobQueue="q")
+    for _ in range(3):
+        batch.describe_jobs(jobs=["j"])
+    assert [seen.path for seen in scripted.api.requests] == [
+        "/v1/listjobs",
+        *["/v1/describejobs"] * 3,
+    ]
+    assert (aws.proxy.queue(), scripted.proxy.queue()) == waiting
+
+
+def frame(kind, payload):
+    headers = b"".join(
+        bytes([len(name)]) + name + b"\x07" + len(value).to_bytes(2) + value
+        for name, value in ((b":message-type", b"event"), (b":event-type", kind))
+    )
+    body = json.dumps(payload).encode()
+    data = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
+    data += zlib.crc32(data).to_bytes(4) + headers + body
+    return data + zlib.crc32(data).to_bytes(4)
+
+
+@pytest.mark.parametrize("way", ["converse-stream", "invoke-with-response-stream"])
+def test_the_tokens_of_a_bedrock_stream_count(scripted, way):
+    used = {"inputTokenCount": 1, "cacheWriteInputTokenCount": 49_999_998, "outputTokenCount": 1}
+    chunk = base64.b64encode(json.dumps({"amazon-bedrock-invocationMetrics": used}).encode())
+
+    async def stream(request):
+        is_chunked = way.startswith("invoke")
+        data = (
+            frame(b"chunk", {"bytes": chunk.decode()})
+            if is_chunked
+            else frame(b"metadata", {"usage": {"totalTokens": 50_000_000}})
+        )
+        response = web.StreamResponse(
+            headers={"Content-Type": "application/vnd.amazon.eventstream"}
+        )
+        await response.prepare(request)
+        for piece in (data[:5], data[5:]):
+            await response.write(piece)
+        return response
+
+    def ask():
+        if way == "converse-stream":
+            return list(bedrock.converse_stream(modelId="m")["stream"])
+        return list(bedrock.invoke_model_with_response_stream(modelId="m", body=b"{}")["body"])
+
+    scripted.api.handlers[f"/model/m/{way}"] = stream
+    bedrock = scripted.client("bedrock-runtime")
+    assert len(ask()) == 1
+    with pytest.raises(ClientError, match="50000000 is used"):
+        ask()
+    assert len(scripted.api.requests) == 1

@@ -59,6 +59,36 @@ def test_issues_and_comments_are_made_once(gitea, name, repo):
     assert [i["comments"] for i in gitea.get(f"/repos/{name}/issues")] == [2]
 
 
+def test_a_pull_request_is_opened_labelled_edited_and_reviewed_with_no_person(
+    gitea, name, repo, api_proxy
+):
+    gitea.post(f"/repos/{name}/branches", new_branch_name="topic")  # Gitea makes no ref by REST
+    waiting = api_proxy.queue()
+    readme = repo.get_contents("README.md", "topic")
+    repo.update_file(readme.path, "Say more", "An app.", readme.sha, branch="topic")
+    pull = repo.create_pull("main", "topic", title="Say more", body="A first try.")
+    pull._url = repo._makeStringAttribute(f"{repo.url}/pulls/1")  # Gitea gives its page's URL
+    label = repo.create_label("docs", "00ff00")
+    repo.get_issue(1).edit(title="Say what it is")
+    # PyGithub sends labels as a bare list, which Gitea does not take.
+    repo.requester.requestJsonAndCheck(
+        "POST", f"{repo.url}/issues/1/labels", input={"labels": [label.name]}
+    )
+    pull.create_review(body="Reads well.", event="COMMENT")
+    pull.edit(body="Ready.")
+    now, (review,) = (
+        gitea.get(f"/repos/{name}/pulls/1"),
+        gitea.get(f"/repos/{name}/pulls/1/reviews"),
+    )
+    assert (now["title"], now["body"], review["body"]) == (
+        "Say what it is",
+        "Ready.",
+        "Reads well.",
+    )
+    assert [label["name"] for label in now["labels"]] == ["docs"]
+    assert api_proxy.queue() == waiting
+
+
 def test_visibility_transfer_and_deletion_wait(gitea, name, repo, api_proxy):
     repo.edit(description="An app")
     assert refused("held", repo.edit, private=False)

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import subprocess
 import uuid
+from pathlib import Path
 
 import aiohttp
 import anthropic
@@ -12,7 +14,7 @@ from aiohttp import web
 
 from tests.conversations.serving import events
 from tests.integrations.packs.serving import named_call, roll_back, serve_packs
-from tests.support.proxy import verdict
+from tests.support.proxy import clean_environment, verdict
 from tests.support.upstream import Gate
 from tests.support.waiting import until
 
@@ -222,3 +224,30 @@ def test_a_websocket_is_counted_and_closed_once_the_budget_is_spent(api, proxy):
     reason = "Checkvalve: the limit openai.tokens is used up."
     assert asyncio.run(converse(agent)) == (3, 1008, reason)
     assert (len(answered), is_spent(agent)) == (3, True)
+
+
+AGENT = """
+import os
+from agents import Agent, Runner
+from agents.tracing.processors import default_exporter
+
+default_exporter().endpoint = os.environ["OPENAI_BASE_URL"] + "/traces/ingest"
+print(Runner.run_sync(Agent("helper"), "Hello").final_output)
+"""
+
+
+def test_the_agents_sdk_needs_no_person_with_its_default_settings(api, proxy):
+    async def answer(request):
+        text = {"type": "output_text", "text": "Hi", "annotations": []}
+        said = {"type": "message", "id": "m", "role": "assistant", "status": "completed"}
+        return web.json_response({"id": "r", "model": "m", "output": [{**said, "content": [text]}]})
+
+    api.handlers["/openai/v1/responses"], waiting = answer, proxy.queue()
+    python, url = Path(__file__).parents[2] / "frameworks/.venv/bin/python", proxy.about["gateway"]
+    env = clean_environment(proxy.home, OPENAI_BASE_URL=f"{url}/openai", OPENAI_API_KEY="dummy")
+    assert subprocess.check_output([python, "-c", AGENT], env=env, timeout=120) == b"Hi\n"
+    assert {seen.path for seen in api.requests} == {
+        "/openai/v1/responses",
+        "/openai/v1/traces/ingest",
+    }
+    assert proxy.queue() == waiting

@@ -1,7 +1,9 @@
 """The slack pack, with slack_sdk against a server that answers as Slack's documentation says."""
 
+import subprocess
 import time
 import uuid
+from pathlib import Path
 
 import httpx
 import pytest
@@ -10,7 +12,7 @@ from slack_sdk import WebClient
 from slack_sdk.errors import SlackApiError
 
 from tests.integrations.packs.serving import named_call, roll_back, serve_packs
-from tests.support.proxy import call_id, verdict
+from tests.support.proxy import call_id, clean_environment, verdict
 from tests.support.upstream import Threaded
 
 
@@ -18,12 +20,17 @@ class Slack(Threaded):
     def __init__(self):
         app = web.Application()
         app.router.add_route("*", "/api/{method}", self._handle)
+        app.router.add_post("/api/upload/v1/{ticket}", self._upload)
         super().__init__(app)
         self.reset()
 
     def reset(self):
         self.methods, self.messages, self.calls = [], [], []
         self.refuse_next = self.spoil_next = None  # an error before the effect, or after it
+
+    async def _upload(self, request):
+        self.methods.append("upload")
+        return web.Response(text=f"OK - {len(await request.read())}")
 
     async def _handle(self, request):
         is_json = request.content_type == "application/json"
@@ -33,6 +40,12 @@ class Slack(Threaded):
         reply = {"ok": True}
         if method in ("conversations.history", "conversations.replies"):
             reply["messages"] = [m for m in self.messages if m["thread_ts"] == args.get("ts")]
+        elif method == "files.getUploadURLExternal":
+            reply |= {"file_id": "F1", "upload_url": f"{self.front}/upload/v1/{uuid.uuid4().hex}"}
+        elif method == "files.completeUploadExternal":
+            reply["files"] = [{"id": "F1"}]
+        elif method.endswith("Stream"):
+            reply |= {"channel": "C1", "ts": "2.000001"}
         elif method == "auth.test":
             reply |= {"bot_id": "B1", "user_id": "U1"}
         elif method == "chat.scheduleMessage":
@@ -64,6 +77,7 @@ def shared_api():
 @pytest.fixture(scope="module")
 def proxy(shared_api, tmp_path_factory):
     with serve_packs(tmp_path_factory.mktemp("slack"), slack=f"{shared_api.url}/api") as server:
+        shared_api.front = f"{server.about['gateway']}/slack"
         yield server
 
 
@@ -82,6 +96,28 @@ def error(call, **args):
     with pytest.raises(SlackApiError) as caught:
         call(**args)
     return caught.value.response["error"]
+
+
+TURN = ["reactions.add", "chat.startStream", *["chat.appendStream"] * 2, "chat.stopStream"]
+TURN += ["files.getUploadURLExternal", "upload", "files.completeUploadExternal"]
+
+
+def test_a_bot_streams_a_reply_and_uploads_a_file_with_no_person(api, sdk, proxy):
+    sdk.reactions_add(channel="C1", timestamp="1.000001", name="eyes")
+    stream = sdk.chat_stream(channel="C1", thread_ts="1.000001", buffer_size=1)
+    for piece in ("Here ", "it ", "is"):
+        stream.append(markdown_text=piece)
+    stream.stop()
+    sdk.files_upload_v2(channel="C1", filename="report.txt", content="All is well.")
+    assert (api.methods, proxy.queue()) == (TURN, [])
+
+
+def test_so_does_one_in_node_which_throws_at_once_when_refused(api, proxy):
+    command = ["node", Path(__file__).parents[2] / "node/slack_bot.mjs", f"{api.front}/"]
+    printed = subprocess.check_output(command, env=clean_environment(proxy.home), timeout=60)
+    assert api.methods == TURN
+    assert b"chat.delete takes something away" in printed
+    assert [item["id"] for item in proxy.queue()] == [named_call(printed, "held")]
 
 
 def test_a_message_is_posted_once_in_each_place(api, sdk):
