@@ -19,6 +19,7 @@ from checkvalve.policy.loader import load
 from checkvalve.policy.sources import Source
 from checkvalve.store.vault import Vault
 from tests.support.model import ScriptedModel, follow_plan
+from tests.support.virtual import World
 
 DESK = "http://127.0.0.1:9"
 MODELS = {"openai": 10, "anthropic": 11, "gemini": 12}
@@ -59,6 +60,17 @@ TOOLS = {
     "credit": lambda id, amount: ("POST", f"/tickets/{id}/credits", {"amount": amount}),
     "note": lambda id, text: ("POST", f"/tickets/{id}/notes", {"text": text}),
 }
+
+
+def virtual(test):
+    """Runs a coroutine on the virtual clock."""
+
+    @functools.wraps(test)
+    def run(**given):
+        with World() as world:
+            world.run(test(**given))
+
+    return run
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import pytest
 
 from checkvalve.core.lifecycle import State
 from checkvalve.engine.admin import runs
-from tests.conversations.desk import Chat, Desk, Pieces, credit, plan, read, set_status
+from tests.conversations.desk import Chat, Desk, Pieces, credit, plan, read, set_status, virtual
 from tests.support.model import FORMATS, Say, follow_plan
 
 
@@ -24,6 +24,7 @@ def _history(question):
 
 
 @pytest.mark.parametrize("form", FORMATS)
+@virtual
 async def test_a_swallowed_refusal_is_told_once_and_the_note_keeps_its_place(form):
     def thinking(asked):
         say = follow_plan(asked)
@@ -45,6 +46,7 @@ async def test_a_swallowed_refusal_is_told_once_and_the_note_keeps_its_place(for
 
 
 @pytest.mark.parametrize("brief", [True, False])
+@virtual
 async def test_with_nothing_to_tell_or_without_the_option_no_byte_changes(brief):
     async with Desk(brief=brief) as desk:
         chat = Chat(desk) if brief else _swallowing(desk)
@@ -58,6 +60,7 @@ async def test_with_nothing_to_tell_or_without_the_option_no_byte_changes(brief)
     ("decision", "words"),
     [("approve", "was approved, and has taken effect"), ("deny", 'Their note: "Not this one"')],
 )
+@virtual
 async def test_a_decision_on_a_hold_is_told_at_the_next_turn(form, decision, words):
     async with Desk(brief=True) as desk:
         chat, other = Chat(desk, form), Chat(desk, form)
@@ -74,6 +77,7 @@ async def test_a_decision_on_a_hold_is_told_at_the_next_turn(form, decision, wor
         assert other.notes == []
 
 
+@virtual
 async def test_a_settled_outcome_and_a_rollback_are_told():
     async with Desk(brief=True) as desk:
         chat, other = _swallowing(desk), Chat(desk)
@@ -95,6 +99,7 @@ async def test_a_settled_outcome_and_a_rollback_are_told():
         ]
 
 
+@virtual
 async def test_a_change_is_told_as_quoted_data_and_the_write_is_still_stale():
     async with Desk(brief=True) as desk:
         chat = Chat(desk)
@@ -109,6 +114,7 @@ async def test_a_change_is_told_as_quoted_data_and_the_write_is_still_stale():
         assert reply.headers["Checkvalve-Verdict"] == "stale"
 
 
+@virtual
 async def test_a_retry_gets_the_same_note_and_an_older_checkpoint_is_told_again():
     async with Desk(brief=True) as desk:
         chat = Chat(desk)
@@ -124,6 +130,7 @@ async def test_a_retry_gets_the_same_note_and_an_older_checkpoint_is_told_again(
         assert ["denied" in told for told in checkpoint.notes] == [True]
 
 
+@virtual
 async def test_where_the_provider_keeps_the_history_a_note_is_sent_once():
     async with Desk(brief=True) as desk:
         chat = _swallowing(desk, "responses")
@@ -135,6 +142,7 @@ async def test_where_the_provider_keeps_the_history_a_note_is_sent_once():
         assert len(chat.notes) == 1
 
 
+@virtual
 async def test_a_note_stays_when_the_client_shortens_its_result_and_goes_with_it():
     async with Desk(brief=True) as desk:
         chat = _swallowing(desk)

@@ -15,6 +15,7 @@ from tests.conversations.desk import (
     read,
     set_status,
     verdict,
+    virtual,
 )
 from tests.support.model import FORMATS
 
@@ -24,6 +25,7 @@ every_format = pytest.mark.parametrize(
 
 
 @every_format
+@virtual
 async def test_a_write_is_stale_for_the_conversation_that_read_before_the_edit(form, stream):
     async with Desk() as desk:
         a, b, c = (Chat(desk, form, stream=stream) for _ in range(3))
@@ -40,6 +42,7 @@ async def test_a_write_is_stale_for_the_conversation_that_read_before_the_edit(f
 
 
 @pytest.mark.parametrize("others", ["T1", "T2"])
+@virtual
 async def test_a_retry_after_another_customers_write_is_paid_once(others):
     async with Desk() as desk:
         a, b = Chat(desk), Chat(desk)
@@ -49,6 +52,7 @@ async def test_a_retry_after_another_customers_write_is_paid_once(others):
         assert [path for _, path, _ in desk.writes].count("/tickets/T1/credits") == 1
 
 
+@virtual
 async def test_a_field_that_another_has_set_can_be_set_back():
     async with Desk() as desk:
         a, b = Chat(desk), Chat(desk)
@@ -58,6 +62,7 @@ async def test_a_field_that_another_has_set_can_be_set_back():
 
 
 @pytest.mark.parametrize(("then", "stop"), [("block", "blocked"), ("freeze", "frozen")])
+@virtual
 async def test_a_loop_stops_only_its_own_conversation(then, stop):
     async with Desk(policy=f"{POLICY}loops: {{then: {then}}}") as desk:
         a, b = Chat(desk), Chat(desk)
@@ -68,6 +73,7 @@ async def test_a_loop_stops_only_its_own_conversation(then, stop):
 
 
 @every_format
+@virtual
 async def test_a_conversation_that_resumes_has_the_beliefs_of_its_checkpoint(form, stream):
     async with Desk() as desk:
         chat = Chat(desk, form, stream=stream)
@@ -83,6 +89,7 @@ async def test_a_conversation_that_resumes_has_the_beliefs_of_its_checkpoint(for
         assert verdict(await checkpoint.do(read("T1"), set_status("T1", "closed"))) == "allowed"
 
 
+@virtual
 async def test_beliefs_outlast_a_restart_under_a_new_run():
     async with Desk() as desk:
         chat = Chat(desk)
@@ -93,6 +100,7 @@ async def test_beliefs_outlast_a_restart_under_a_new_run():
         assert await desk.run_of(refused) == first.replace("shop", "again")
 
 
+@virtual
 async def test_a_caller_that_names_no_run_is_followed_across_its_credentials():
     async with Desk() as desk:
         chat = Chat(desk, run=None)
@@ -101,6 +109,7 @@ async def test_a_caller_that_names_no_run_is_followed_across_its_credentials():
         assert run == await desk.run_of(chat.last)
 
 
+@virtual
 async def test_calls_that_are_not_linked_are_checked_as_they_were_in_one_run():
     async with Desk() as desk:
         chat = Chat(desk)
@@ -121,6 +130,7 @@ async def _both_propose(desk, call, first=()):
     return a, b
 
 
+@virtual
 async def test_an_ambiguous_write_gets_the_strictest_verdict():
     async with Desk() as desk:
         a, b = await _both_propose(desk, credit("T1", 5), first=[read("T1")])
@@ -138,6 +148,7 @@ async def test_an_ambiguous_write_gets_the_strictest_verdict():
         assert desk.writes == []
 
 
+@virtual
 async def test_an_ambiguous_call_counts_against_each_limit_and_freezes_nobody():
     limits = """limits:
       own: {actions: [credit], sum: args.amount, max: 10, per: run.id, then: freeze}"""
@@ -153,6 +164,7 @@ async def test_an_ambiguous_call_counts_against_each_limit_and_freezes_nobody():
             assert verdict(await chat.do(credit("T3", 3))) == "frozen"
 
 
+@virtual
 async def test_an_ambiguous_hold_is_judged_in_each_again_after_its_approval():
     async with Desk() as desk:
         a, _ = await _both_propose(desk, credit("T1", 500))
@@ -163,6 +175,7 @@ async def test_an_ambiguous_hold_is_judged_in_each_again_after_its_approval():
         assert ((await desk.ctx.ledger.get(held)).verdict, desk.writes) == ("frozen", [])
 
 
+@virtual
 async def test_an_ambiguous_read_is_believed_by_whoever_was_shown_it():
     async with Desk() as desk:
         a, b = await _both_propose(desk, read("T1"))
@@ -174,6 +187,7 @@ async def test_an_ambiguous_read_is_believed_by_whoever_was_shown_it():
         assert verdict(await b.do(credit("T1", 6))) == "allowed"
 
 
+@virtual
 async def test_anothers_read_does_not_refresh_the_belief_of_a_write_that_is_open():
     async with Desk() as desk:
         a, b = Chat(desk), Chat(desk)
@@ -186,6 +200,7 @@ async def test_anothers_read_does_not_refresh_the_belief_of_a_write_that_is_open
         assert (event["verdict"], event["run"]) == ("stale", await desk.run_of(a.last))
 
 
+@virtual
 async def test_twenty_who_read_one_record_are_in_no_loop_but_one_who_keeps_at_it_is():
     async with Desk() as desk:
         chats = [Chat(desk) for _ in range(20)]

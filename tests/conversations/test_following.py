@@ -10,7 +10,7 @@ from checkvalve.authoring.testing.bench import Agent
 from checkvalve.core.errors import StoreError
 from checkvalve.core.http import Bounds
 from checkvalve.engine.conversations import stored
-from tests.conversations.desk import DESK, Chat, Desk, Pieces, credit, plan, read, verdict
+from tests.conversations.desk import DESK, Chat, Desk, Pieces, credit, plan, read, verdict, virtual
 from tests.support.model import FORMATS, Say, follow_plan
 
 CHAT = "http://127.0.0.1:10/chat/completions"
@@ -20,6 +20,7 @@ async def _run(desk, chat, text=None):
     return await desk.run_of(await chat.ask(text))
 
 
+@virtual
 async def test_a_history_that_is_trimmed_or_keeps_only_its_text_is_followed():
     async with Desk() as desk:
         chat = Chat(desk)
@@ -32,6 +33,7 @@ async def test_a_history_that_is_trimmed_or_keeps_only_its_text_is_followed():
         assert verdict(await texts.do(credit("T1", 5))) == "stale"
 
 
+@virtual
 async def test_two_customers_who_open_alike_never_share_a_run():
     async with Desk() as desk:
         a, b = Chat(desk), Chat(desk)
@@ -41,6 +43,7 @@ async def test_two_customers_who_open_alike_never_share_a_run():
         assert [await _run(desk, chat, "Thanks") for chat in (a, b)] == runs
 
 
+@virtual
 async def test_a_server_that_gives_every_proposal_one_id_does_not_merge_conversations():
     def script(asked):
         say = follow_plan(asked)
@@ -54,6 +57,7 @@ async def test_a_server_that_gives_every_proposal_one_id_does_not_merge_conversa
 
 
 @pytest.mark.parametrize("field", ["previous_response_id", "conversation"])
+@virtual
 async def test_a_history_that_the_provider_keeps_is_followed(field):
     async with Desk() as desk:
         chat = Chat(desk, "responses", stream=True)
@@ -78,6 +82,7 @@ async def test_a_history_that_the_provider_keeps_is_followed(field):
         ("responses", {"Thread-Id": "t1"}, {"Thread-Id": "t2", "X-Codex-Parent-Thread-Id": "t1"}),
     ],
 )
+@virtual
 async def test_a_clients_own_name_outlasts_compaction_and_places_its_sub_agents(form, own, below):
     async with Desk() as desk:
         chat = Chat(desk, form, headers=own)
@@ -88,6 +93,7 @@ async def test_a_clients_own_name_outlasts_compaction_and_places_its_sub_agents(
         assert (await _run(desk, Chat(desk, form, headers=own | below), "Hi")).startswith(f"{run}.")
 
 
+@virtual
 async def test_a_sub_agent_is_a_child_of_the_conversation_that_gave_it_its_task():
     async with Desk() as desk:
         task, parent = plan(credit("T1", 5), words="Make it good"), Chat(desk)
@@ -97,6 +103,7 @@ async def test_a_sub_agent_is_a_child_of_the_conversation_that_gave_it_its_task(
         assert (await _run(desk, Chat(desk), "Something else entirely")).count(".") == 1
 
 
+@virtual
 async def test_a_retry_of_a_later_turn_stays_in_its_conversation():
     async with Desk() as desk:
         chat = Chat(desk)
@@ -118,6 +125,7 @@ async def test_a_retry_of_a_later_turn_stays_in_its_conversation():
         (b'{"messages": ["%b"]}' % (b"secret words" * 400), "--max-body"),
     ],
 )
+@virtual
 async def test_a_request_that_cannot_be_read_passes_unchanged(body, cause):
     async with Desk(bounds=Bounds(size=4000), brief=True) as desk:
         desk.instead = lambda request: Pieces(200, "application/json", [b"{}"])
@@ -129,6 +137,7 @@ async def test_a_request_that_cannot_be_read_passes_unchanged(body, cause):
 
 
 @pytest.mark.parametrize("kind", ["application/json", "text/event-stream"])
+@virtual
 async def test_a_reply_that_cannot_be_read_passes_unchanged(kind):
     async with Desk() as desk:
         pieces = [b'data: {"choices": 7}\n\n'] * 2 if "stream" in kind else [b'{"choices": 7}']
@@ -139,6 +148,7 @@ async def test_a_reply_that_cannot_be_read_passes_unchanged(kind):
         assert await desk.run_of(await desk.call("GET", "/tickets/T1")) == "shop"
 
 
+@virtual
 async def test_compressed_traffic_and_lone_surrogates_are_read():
     async with Desk() as desk:
         question = {"messages": [{"role": "user", "content": plan(read("T1"), words="\ud83d")}]}
@@ -151,6 +161,7 @@ async def test_compressed_traffic_and_lone_surrogates_are_read():
         assert await desk.run_of(await desk.call("GET", "/tickets/T1")) == run != "shop"
 
 
+@virtual
 async def test_with_the_store_down_a_model_is_asked_as_it_is_without_the_option():
     async def down(*args, **options):
         raise StoreError("down")
@@ -174,6 +185,7 @@ async def test_with_the_store_down_a_model_is_asked_as_it_is_without_the_option(
 
 
 @pytest.mark.parametrize("form", FORMATS)
+@virtual
 async def test_streamed_text_waits_for_nothing_and_a_proposal_is_stored_before_it_arrives(form):
     async with Desk() as desk:
         commit, is_writable, heard = desk.store.commit, asyncio.Event(), []
@@ -196,6 +208,7 @@ async def test_streamed_text_waits_for_nothing_and_a_proposal_is_stored_before_i
         assert len((await asking).body) > len(heard[0])
 
 
+@virtual
 async def test_no_text_is_stored_in_the_clear_and_nothing_stays_listed():
     async with Desk(brief=True) as desk:
         commit, written = desk.store.commit, []

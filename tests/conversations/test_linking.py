@@ -6,7 +6,18 @@ import json
 import pytest
 
 from checkvalve.engine.conversations import stored
-from tests.conversations.desk import DESK, POLICY, Chat, Desk, Pieces, credit, plan, read, verdict
+from tests.conversations.desk import (
+    DESK,
+    POLICY,
+    Chat,
+    Desk,
+    Pieces,
+    credit,
+    plan,
+    read,
+    verdict,
+    virtual,
+)
 
 TRACE = "00-{}-00f067aa0ba902b7-01"
 MCP = f"version: 1\napi: desk\nupstream: {DESK}\nactions: {{any: {{match: mcp close}}}}\n"
@@ -47,6 +58,7 @@ async def _link(desk, *call, **options):
         ([("my_tickets", {})], ("GET", "/health"), "none"),
     ],
 )
+@virtual
 async def test_values_link_a_call_only_where_they_leave_no_doubt(proposals, call, right):
     async with Desk() as desk:
         runs = await _propose(desk, *proposals)
@@ -54,6 +66,7 @@ async def test_values_link_a_call_only_where_they_leave_no_doubt(proposals, call
         assert await _link(desk, *call) == expected
 
 
+@virtual
 async def test_a_value_from_an_earlier_reply_links_the_next_call():
     async with Desk() as desk:
         runs = await _propose(desk, ("refund", {"order": "A-17"}), read("T2"))
@@ -61,6 +74,7 @@ async def test_a_value_from_an_earlier_reply_links_the_next_call():
         assert await _link(desk, "POST", "/refunds", {"charge": made}) == ("reply", runs[0])
 
 
+@virtual
 async def test_a_proposal_is_open_until_its_result_or_for_an_hour():
     async with Desk() as desk:
         await Chat(desk).do(read("T1"))
@@ -73,6 +87,7 @@ async def test_a_proposal_is_open_until_its_result_or_for_an_hour():
         assert await _link(desk, "GET", "/tickets/T2") == ("none", "shop")
 
 
+@virtual
 async def test_the_incoming_request_or_the_trace_tells_equal_proposals_apart():
     async with Desk() as desk:
         traced = {"traceparent": TRACE.format("a" * 32)}
@@ -87,6 +102,7 @@ async def test_the_incoming_request_or_the_trace_tells_equal_proposals_apart():
         assert await _link(desk, "GET", "/tickets/T7", stamp="r9") == ("ambiguous", "shop")
 
 
+@virtual
 async def test_an_mcp_call_is_linked_by_its_id_or_by_its_tool():
     async with Desk(policy=MCP) as desk:
         result = b'{"jsonrpc": "2.0", "id": 1, "result": {"content": []}}'
@@ -107,6 +123,7 @@ async def test_an_mcp_call_is_linked_by_its_id_or_by_its_tool():
         assert await link("reopen") == ("values", runs[2])
 
 
+@virtual
 async def test_a_conversation_lies_below_its_customer_and_outlasts_a_request():
     async with Desk(sources=("header:x-customer", "request")) as desk:
         ana, bob = ({"X-Customer": name} for name in ("ana", "bob"))
@@ -120,6 +137,7 @@ async def test_a_conversation_lies_below_its_customer_and_outlasts_a_request():
         assert await _link(desk, "GET", "/tickets/T2", None, bob) == ("values", "shop.bob")
 
 
+@virtual
 async def test_rules_see_the_proposal_also_after_an_approval():
     rule = "call.proposal == null || call.proposal.args.amount != args.amount"
     async with Desk(policy=POLICY.replace("args.amount > 1000", json.dumps(rule))) as desk:
@@ -136,6 +154,7 @@ async def test_rules_see_the_proposal_also_after_an_approval():
         assert desk.writes == [("POST", "/tickets/T1/credits", {"amount": 500})]
 
 
+@virtual
 async def test_a_model_that_is_not_approved_holds_the_writes_that_are_not_linked_too():
     async with Desk() as desk:
         chat = Chat(desk)

@@ -256,7 +256,7 @@ class Undoing:
             path,
             str(access.base),
             record.run,
-            self.note.access.identity,
+            identity=self.note.access.identity,
         )
         call.operation, call.sent_at = next(iter(message.operations), None), call.time
         data = next((part for part in (read.json, read.form, read.query) if part), {})
