@@ -78,7 +78,7 @@ PATHS = {
     "/hooks/{id}/config": {"patch": {}},
     "/payment_intents/{id}/confirm": {"post": {}},
     "/customers/{id}/bank_accounts": {"post": {}},
-    "/people": {"post": operation(thing(relation=thing(owner=TEXT, title=TEXT)), label=FORM)},
+    "/people": {"post": operation(thing(relation=thing(owner=TEXT, title=many(TEXT))), label=FORM)},
     "/teams": {"post": operation(thing(role=TEXT), label="*/*")},
     "/phones/{phone_number}": {
         "get": operation(gives=thing(number=TEXT, name=TEXT, voice_url=TEXT, self_url=TEXT)),
@@ -202,6 +202,9 @@ what is below access, completes a payment or redirects one is held:
   - {call: POST /customers/7/bank_accounts, expect: held}
 a nested field of a form that gives access is held:
   - {call: POST /people, form: {"relation[title]": a}}
+  - call: POST /people
+    text: relation[title]=a&relation[title]=b
+    headers: {Content-Type: application/x-www-form-urlencoded}
   - {call: POST /people, form: {"relation[owner]": a}, expect: held}
 a field that gives access cannot hide in another format:
   - {call: POST /teams, text: "role: admin", headers: {Content-Type: text/yaml}, expect: held}

@@ -111,10 +111,23 @@ def _as_text(schema: Schema, loose: Schema) -> Schema:
         kinds = set(types(field))
         is_plain = len(kinds - {"null"}) == 1 and not kinds & {"array", "object"}
         if _NAME.fullmatch(name):
-            fields[name] = field if is_plain and "anyOf" not in field else loose
+            is_exact = is_plain and "anyOf" not in field
+            fields[name] = field if is_exact else loose | _inner_lists(field)
             if name in schema.get("required", ()) and is_plain and "null" not in kinds:
                 required.append(name)
     return {k: v for k, v in (("required", required), ("properties", fields)) if v}
+
+
+def _inner_lists(schema: Schema) -> Schema:
+    """Names the lists within a mapping, so that a[b]=1&a[b]=2 is read as one."""
+    fields: Schema = {}
+    for branch in (schema, *schema.get("anyOf", ())):
+        for name, field in branch.get("properties", {}).items():
+            if any("array" in types(choice) for choice in (field, *field.get("anyOf", ()))):
+                fields[name] = _ANYTHING
+            elif inner := _inner_lists(field):
+                fields[name] = inner
+    return {"properties": fields} if fields else {}
 
 
 def _partial(schema: Schema) -> Schema:
