@@ -71,6 +71,12 @@ class Node:
                 f"{names[0]} is set, but upstreams are reached directly; to follow it, "
                 "add --upstream-proxy env"
             )
+        has_models = any(api.transcript for api in self._policy.apis.values())
+        if self._settings.dividing.conversations and not has_models:
+            self.warnings.append(
+                "no policy has a `transcript`, so no conversation is read; add the model's pack, "
+                "such as --pack openai"
+            )
         self._links = StdioDoor(upstream)
         bounds = self._settings.bounds
         self.engine = Engine(self._policy, self.store, self.vault, self._links, bounds)

@@ -30,10 +30,10 @@ NOTES = ["Customer called back", "Refund agreed", "Waiting for the courier", "Ap
 # By name: the share of conversations that work on the shared records, how many of those there are,
 # and whether the shim names the incoming request.
 CASES = {
-    "each on its own records": (0, 1, False),
-    "a fifth on 5 shared records": (0.2, 5, False),
-    "all on one record": (1, 1, False),
-    "all on one record, with the shim": (1, 1, True),
+    "own": (0, 1, False),
+    "shared": (0.2, 5, False),
+    "shared-shim": (0.2, 5, True),
+    "one": (1, 1, False),
 }
 
 
@@ -145,10 +145,10 @@ async def measure(case, total=1000, seed=1):
     return counts
 
 
-def linking(seed=1):
-    for name, case in CASES.items():
+def linking(*names):
+    for name in names or CASES:
         with World() as world:
-            counts = world.run(measure(case, seed=int(seed)))
+            counts = world.run(measure(CASES[name], 200 if name == "one" else 1000))
         shares = (f"{kind} {n} ({n / counts.total():.1%})" for kind, n in counts.items())
         print(f"{name}: {counts.total()} calls; {', '.join(shares)}", flush=True)
 

@@ -32,9 +32,10 @@ async def test_a_swallowed_refusal_is_told_once_and_the_note_keeps_its_place(for
 
     async with Desk(thinking, brief=True) as desk:
         chat = _swallowing(desk, form)
-        await chat.do([credit("T1", 5000), read("T2")])
+        await chat.do([credit("T1", 5000), read("T2")], words="Cut \\ud short \ud83d")
         (told,) = chat.notes
         assert "the policy forbids it" in told
+        assert desk.model.asked[-1].user.startswith("Cut \\ud short \ud83d")
         assert "That is too much." in told
         assert [role for role, _ in desk.model.asked[-1].history][-3:] == ["tool", "tool", "note"]
         await chat.do(read("T1"), credit("T1", 500))

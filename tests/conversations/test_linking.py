@@ -6,6 +6,7 @@ import json
 import pytest
 
 from checkvalve.engine.conversations import stored
+from tests.benchmarks.conversations import CASES, measure
 from tests.conversations.desk import (
     DESK,
     POLICY,
@@ -163,3 +164,10 @@ async def test_a_model_that_is_not_approved_holds_the_writes_that_are_not_linked
         await chat.ask("Hello")
         assert verdict(await Chat(desk).do(credit("T2", 5))) == "allowed"
         assert verdict(await desk.call("POST", "/tickets/T3/credits", {"amount": 5})) == "held"
+
+
+@virtual
+async def test_no_call_of_the_benchmarks_crowd_is_linked_wrongly():
+    counts = await measure(CASES["shared"], total=40)
+    assert counts["wrong"] == 0
+    assert counts["linked"] > 0.8 * counts.total()

@@ -8,6 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
+from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import OPEN, State
 from checkvalve.core.values import printable
 from checkvalve.core.verdicts import Verdict
@@ -113,7 +114,7 @@ def _names(entries: Sequence[Entry]) -> dict[str, int]:
             reply = entry.proposals[0].id if entry.proposals else entry.text[-100:]
         elif entry.at >= 0:
             # A client may shorten an old result, but keeps its id.
-            name = f"{entry.role} {entry.id or (reply, entry.text[:100])}"
+            name = f"{entry.role} {entry.id or digest(reply, entry.text[:100])[:16]}"
             seen[name] += 1
             names[f"{seen[name]} {name}"] = entry.at
     return names

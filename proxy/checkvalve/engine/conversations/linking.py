@@ -34,7 +34,8 @@ async def open_proposals(ctx: Context, sender: Sender) -> list[Candidate]:
     known = {name: cache.get(name) for name, _ in listed}
     new = [name for name, entry in known.items() if entry is None]
     outcomes = [name for name in new if name.startswith(stored.outcome_key(""))]
-    known |= await stored.load(ctx, outcomes, Outcome)
+    for name, outcome in (await stored.load(ctx, outcomes, Outcome)).items():
+        known[name], outcome.sights = outcome, []  # they may be large, and linking needs none
     known |= await stored.load(ctx, [name for name in new if not known[name]], Open)
     if len(cache) + len(new) > 2 * MOST_OPEN:
         cache.clear()

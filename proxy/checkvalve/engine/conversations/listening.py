@@ -6,6 +6,7 @@ proposal waits until that is stored. Other pieces pass at once.
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
 from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.http import Reply
@@ -46,8 +47,7 @@ class Listener(Observed):
 
     async def send(self, reply: Reply) -> bool:
         self._head = reply
-        await self._heard(reply.body, is_last=True)
-        return await super().send(reply)
+        return await super().send(replace(reply, body=await self._heard(reply.body, is_last=True)))
 
     async def begin(self, head: Reply) -> None:
         self._head = head

@@ -1,6 +1,7 @@
 """What every format gives, and what it must be able to do."""
 
 import contextlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +13,11 @@ from msgspec import Raw
 
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.http import Bounds
+from checkvalve.core.ids import new_token
 from checkvalve.core.values import compact
 from checkvalve.wire.jsontext import parse_json
+
+_SURROGATE = re.compile(rb"\\u(?=[dD])")
 
 Role = Literal["system", "user", "model", "result"]
 
@@ -68,7 +72,7 @@ class Transcript:
                 merged.append(entry)
         self.entries = merged
 
-    @property
+    @cached_property
     def news(self) -> list[Entry]:
         """What has been added since the model last spoke."""
         spoke = [at for at, entry in enumerate(self.entries, 1) if entry.role == "model"]
@@ -124,7 +128,10 @@ class Format(ABC):
                 messages[at : at + 1] = self.with_note(messages[at], note)
             return messages
 
-        return bytes(changed(Raw(body), self.history, add))
+        # Clients that cut a text in two send half a surrogate pair, which msgspec refuses.
+        disguise = b"\\u0000" + new_token().encode()
+        valid = _SURROGATE.sub(lambda _: disguise, body)
+        return bytes(changed(Raw(valid), self.history, add)).replace(disguise, b"\\u")
 
 
 def fields(data: Raw) -> dict[str, Raw]:
