@@ -3,6 +3,8 @@
 The conversations come in pairs, and each pair works on one ticket.
 """
 
+import contextlib
+import functools
 import json
 import re
 import uuid
@@ -32,29 +34,54 @@ actions:
   note: {match: POST /notes, undo: {send: "DELETE /notes/${args.text}"}}
   remind: {match: POST /reminders, loops: {then: freeze}}
 """
+# The services that meet each option by default. With --every-pair, all four do.
+OPTIONS = {"--brief": SERVICES, "--conversations": ["langgraph"], "--run-from=request": ["ai-sdk"]}
 
 
-@pytest.fixture(scope="module", params=["--run-from=request"])
-def guard(request, shared_api, tmp_path_factory):
-    with Model(script) as openai, Model(script) as anthropic, Model(script) as gemini:
-        models = {"openai": openai.url, "anthropic": anthropic.url, "gemini": gemini.url}
-        args = [request.param, "--unknown-hosts=block", *(f"--pack={pack}" for pack in models)]
-        args += [f"--upstream=openai={openai.url}/v1", f"--upstream=anthropic={anthropic.url}"]
-        args += [f"--upstream=gemini={gemini.url}"]
+def pytest_generate_tests(metafunc):
+    if "running" in metafunc.fixturenames:
+        every = metafunc.config.getoption("--every-pair")
+        # A run that ends with its request has no beliefs to resume.
+        resumes = "resumes" in metafunc.function.__name__
+        cases = [
+            (option, framework)
+            for option, usual in OPTIONS.items()
+            for framework in (SERVICES if every else usual)
+            if not (resumes and option == "--run-from=request")
+        ]
+        metafunc.parametrize("running", cases, indirect=True, scope="module", ids="-".join)
+
+
+@pytest.fixture(scope="module")
+def site(shared_api, tmp_path_factory):
+    """A framework is slow to load, so each service is started once and outlives the server."""
+    with contextlib.ExitStack() as stack:
+        models = {pack: stack.enter_context(Model(script)).url for pack, _ in SERVICES.values()}
+        args = ["--brief", "--unknown-hosts=block"]
+        for pack, url in models.items():
+            args += [f"--pack={pack}", f"--upstream={pack}={url}{'/v1' * (pack == 'openai')}"]
         policies = {"helpdesk": (shared_api.url, POLICY)}
-        with Proxy(tmp_path_factory.mktemp("services"), policies, *args) as proxy:
-            yield proxy, models
+        proxy = stack.enter_context(Proxy(tmp_path_factory.mktemp("services"), policies, *args))
+
+        @functools.cache
+        def client_of(framework):
+            (pack, command), port = SERVICES[framework], free_port()
+            command = [*command, port, shared_api.url, models[pack]]
+            url = stack.enter_context(service(proxy, framework, port, command))
+            return stack.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=170))
+
+        yield proxy, client_of
 
 
-@pytest.fixture(scope="module", params=SERVICES)
-def running(request, guard, shared_api):
-    (proxy, models), port = guard, free_port()
-    pack, command = SERVICES[request.param]
-    with (
-        service(proxy, request.param, port, [*command, port, shared_api.url, models[pack]]) as url,
-        httpx.Client(base_url=url, trust_env=False, timeout=170) as client,
-    ):
-        yield SimpleNamespace(proxy=proxy, framework=request.param, client=client)
+@pytest.fixture(scope="module")
+def running(request, site):
+    (proxy, client_of), (option, framework) = site, request.param
+    if proxy.args[0] != option:
+        proxy.args[0] = option
+        proxy.admin.close()
+        proxy.restart()
+    client = client_of(framework)
+    return SimpleNamespace(proxy=proxy, option=option, framework=framework, client=client)
 
 
 @pytest.fixture
@@ -154,6 +181,33 @@ def test_a_rollback_undoes_one_conversation(running, pairs, api):
     assert write(b[:1], text="again") == {"ok"}
 
 
+def test_a_conversation_that_resumes_has_the_beliefs_of_its_checkpoint(pairs, api):
+    a, b = pairs
+    assert read(a) == {"ok"}
+    together(chat.end_turn() for chat in a)
+    edit(api, a, "escalated")
+    assert read(b) == {"ok"}
+    together(chat.start_turn() for chat in a)
+    assert (close(a), read(a)) == ({"stale"}, {"ok"})
+    assert {chat.ended.status_code for chat in together(chat.crash() for chat in a)} == {500}
+    together(chat.start_turn() for chat in a)
+    assert (close(a), api.effects) == ({"stale"}, [])
+    assert (read(a), close(a), len(api.effects)) == ({"ok"}, {"ok"}, PAIRS)
+
+
+def test_a_hold_is_found_again_in_a_later_turn(running, open_chats, api):
+    (chat,), ticket = open_chats(1), f"T{uuid.uuid4().hex[:8]}"
+    assert verdicts([chat.calls("credit", ticket=ticket, amount=500)]) == ["held"]
+    (held,) = re.findall(r"c_[0-9a-f]+", chat.asked.results[-1])[:1]
+    assert (chat.name in str(running.proxy.item(held))) == (running.option != "--run-from=request")
+    chat.end_turn().wait()
+    assert running.proxy.decide("approve", held)["state"] == "applied"
+    chat.start_turn().wait()
+    assert ("was approved" in str(chat.asked.texts("note"))) == (running.option == "--brief")
+    assert verdicts([chat.calls("credit", ticket=ticket, amount=500)]) == ["ok"]
+    assert sent(api, "/credits", "ticket") == [ticket]
+
+
 def test_the_recipe_tells_the_model_what_the_default_hides(running, open_chats, api):
     chats = open_chats(1) + open_chats(1, recipe=False)
     told, plain = together(c.calls("credit", ticket=c.name, amount=500) for c in chats)
@@ -162,6 +216,8 @@ def test_the_recipe_tells_the_model_what_the_default_hides(running, open_chats, 
         assert "HTTPStatusError" in plain.ended.text
     else:
         assert "person" not in plain.asked.results[-1]
+        assert ("needs a person" in str(plain.asked.texts("note"))) == (running.option == "--brief")
+    assert told.asked.texts("note") == []
     assert api.effects == []
 
 
