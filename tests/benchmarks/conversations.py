@@ -178,14 +178,17 @@ def _turn(client, items, *, stream):
     return (first - began) * 1000, (ended - began) * 1000
 
 
+async def _thinking(asked):
+    await asyncio.sleep(0.01)
+    return Say("Let me look.", [("get", {"id": "T1"})])
+
+
 def cost(rounds=100):
     policy = "transcript: openai\nactions: {ask: {match: POST /chat/completions, effect: read}}"
     modes = {"off": [], "--conversations": ["--conversations"], "--brief": ["--brief"]}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model = stack.enter_context(
-            Model(lambda asked: Say("Let me look.", [("get", {"id": "T1"})]))
-        )
+        model = stack.enter_context(Model(_thinking))
         model.before_piece = lambda piece: asyncio.sleep(0.002)
         clients = {
             mode: stack.enter_context(

@@ -10,7 +10,7 @@ import pytest
 from checkvalve.core import ids
 from checkvalve.core.lifecycle import TRANSITIONS
 from checkvalve.engine import live_facts
-from checkvalve.engine.accounts import lookalikes
+from checkvalve.engine.accounts import belief_keys, lookalikes
 from checkvalve.engine.guards import beliefs, duplicates, locks, state
 from checkvalve.engine.request import identity
 from checkvalve.engine.rollback import undoing
@@ -129,7 +129,7 @@ def without_the_jwts_claims(monkeypatch):
 
 def without_beliefs_across_tokens(monkeypatch):
     monkeypatch.setattr(
-        beliefs, "_callers_key", lambda m, ref, _="": beliefs._key(m, ref, m.call.identity)
+        belief_keys, "_callers_key", lambda m, ref, _="": belief_keys._key(m, ref, m.call.identity)
     )
 
 

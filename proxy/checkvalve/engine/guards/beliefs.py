@@ -26,11 +26,11 @@ from msgspec.structs import replace
 
 from checkvalve.core.errors import StoreError, Unreadable
 from checkvalve.core.http import Reply
-from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import State
 from checkvalve.core.links import Link, Place
 from checkvalve.core.values import compact
 from checkvalve.core.verdicts import Belief, Facts, Ref, Refusal
+from checkvalve.engine.accounts import belief_keys
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import locks, state
 from checkvalve.engine.stages import Committed, Guard, Judged, Matched, ResourceView, Result
@@ -62,54 +62,9 @@ class _Unsaved(Beliefs):
     """From reads that passed while the store was down."""
 
 
-def _key(matched: Matched, ref: Ref, identity: str | None, run: str = "") -> str:
-    """With no identity, the key for other APIs' calls, which do not carry this one's credential."""
-    call, account = matched.call, identity and [identity, matched.base.site]
-    run = run or (call.link.fit.believer if call.link and call.link.fit else call.run)
-    return keys.belief(digest(run, call.agent, account, ref.api, ref.resource, ref.params))
-
-
-def _shared_key(matched: Matched, link: Link, ref: Ref) -> str:
-    call = matched.call
-    whose = "shared", link.callers_run, call.agent, call.identity, matched.base.site
-    return keys.callers_belief(digest(*whose, ref.api, ref.resource, ref.params))
-
-
 def _place(matched: Matched) -> Place | None:
     link = matched.call.link
     return link.fit.place if link and link.fit else None
-
-
-def _callers_key(matched: Matched, ref: Ref, claimed: str = "") -> str:
-    """For whichever credential the run has, or for whichever token that claims this account."""
-    call, account = matched.call, matched.account
-    whose = account.run or call.run, call.agent, account.chosen, claimed, matched.base.site
-    return keys.callers_belief(digest(*whose, ref.api, ref.resource, ref.params))
-
-
-def _own_keys(matched: Matched, ref: Ref) -> list[str]:
-    if ref.api != matched.call.api:
-        return [_key(matched, ref, None)]
-    claimed = filter(None, [matched.account.claimed])
-    return [
-        _key(matched, ref, matched.call.identity),
-        *(_callers_key(matched, ref, name) for name in claimed),
-    ]
-
-
-def _keys(matched: Matched, ref: Ref) -> list[str]:
-    """Every key under which what this call sees is kept."""
-    link = matched.call.link
-    names = [_shared_key(matched, link, ref)] if link else []
-    return names if link and link.is_ambiguous else names + _runs_keys(matched, ref)
-
-
-def _runs_keys(matched: Matched, ref: Ref) -> list[str]:
-    names = _own_keys(matched, ref)
-    if ref.api == matched.call.api:
-        names.append(_callers_key(matched, ref))
-        names += [_key(matched, ref, None)] if len(matched.policy.apis) > 1 else []
-    return names
 
 
 async def read(ctx: Context, names: Sequence[str]) -> Beliefs:
@@ -126,26 +81,9 @@ async def load(ctx: Context, matched: Matched, facts: Facts) -> None:
     facts.beliefs = await believed(ctx, matched, facts.fetched)
 
 
-def _places(matched: Matched, ref: Ref) -> tuple[list[str], list[str], list[str]]:
-    """The keys of the account's own belief, of one that may be its own, and of those to borrow."""
-    account, own, borrowed = matched.account, _own_keys(matched, ref), list[str]()
-    if ref.api == matched.call.api:
-        if account.released not in ("", matched.call.identity):
-            (borrowed if account.is_narrower else own).append(_key(matched, ref, account.released))
-        borrowed.append(_callers_key(matched, ref))
-    unlinked = []
-    if (link := matched.call.link) and link.fit:  # a read that was not linked may have been its
-        identity = matched.call.identity if ref.api == matched.call.api else None
-        unlinked.append(_key(matched, ref, identity, link.callers_run))
-    elif link:
-        own.append(_shared_key(matched, link, ref))
-    # Another account's read must not satisfy `must_read`, which then stops the write anyway.
-    return own, unlinked, borrowed if matched.policy.resource(ref).must_read is None else []
-
-
 async def believed(ctx: Context, matched: Matched, refs: Iterable[Ref]) -> dict[Ref, Belief]:
     """The account's own beliefs. Where it has none, the run's under another credential count."""
-    places, beliefs = {ref: _places(matched, ref) for ref in refs}, {}
+    places, beliefs = {ref: belief_keys.consulted(matched, ref) for ref in refs}, {}
     latest = await read(ctx, [name for kinds in places.values() for k in kinds for name in k])
     found = {name: then for name, b in latest.items() if (then := b.at(_place(matched)))}
     for ref, kinds in places.items():
@@ -190,16 +128,18 @@ async def _from_read(ctx: Context, sent: Matched, reply: Reply) -> Beliefs:
     if reply.status == 304:
         refs = [Ref(sent.api.name, v.resource.name, v.params) for v in sent.views if not v.listing]
         with contextlib.suppress(StoreError):
-            found = await read(ctx, [name for ref in refs for name in _keys(sent, ref)])
+            found = await read(
+                ctx, [name for ref in refs for name in belief_keys.written(sent, ref)]
+            )
         return {name: replace(old, read_at=now, seen_at=now) for name, old in found.items()}
     for view in sent.views:
         may_be_partial = view.listing or (view.operation and view.operation.protocol == "graphql")
         try:
             for ref, value in _shown(ctx, sent, view, reply):
                 belief, watch = _belief(sent, ref, value, now), sent.policy.resource(ref).watch
-                found |= dict.fromkeys(_keys(sent, ref), belief)
+                found |= dict.fromkeys(belief_keys.written(sent, ref), belief)
                 if may_be_partial and value and len(belief.watched or ()) < len(watch):
-                    partial += _keys(sent, ref)
+                    partial += belief_keys.written(sent, ref)
         except FAILURES as error:
             log.warning("call %s gave no belief: %s", sent.call.id, sent.redactor.error(error))
     # What a narrower read leaves out, the agent still believes.
@@ -218,9 +158,9 @@ async def _in_conversation(ctx: Context, sent: Matched, found: Beliefs) -> Belie
         return found
     own = dict(found)
     for ref in dict.fromkeys(belief.about for belief in found.values()):
-        shared, must_read = _shared_key(sent, link, ref), sent.policy.resource(ref).must_read
+        shared, must_read = belief_keys.shared(sent, link, ref), sent.policy.resource(ref).must_read
         each = zip(link.fits, sent.alternatives, strict=False)
-        offered = {fit.turn: _runs_keys(one, ref) for fit, one in each}
+        offered = {fit.turn: belief_keys.of_run(one, ref) for fit, one in each}
         belief = own.pop(shared) if offered else replace(own.pop(shared), value=None)
         sent.sights.append(Sight(belief, shared, must_read is not None, offered))
     old, point = Beliefs(), link.fits[0].place.point
@@ -283,7 +223,7 @@ async def after_write(
         belief.read_at = old.read_at
         if old.watched is not None and belief.watched is not None:
             belief.watched = {k: v for k, v in belief.watched.items() if k in old.watched}
-        moved |= dict.fromkeys(_keys(sent, ref), belief)
+        moved |= dict.fromkeys(belief_keys.written(sent, ref), belief)
     return await _in_conversation(ctx, sent, moved)
 
 
@@ -306,7 +246,7 @@ async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
 async def _move_shared(ctx: Context, sent: Committed, result: Result, link: Link) -> Beliefs:
     """A conversation may write to what only others have read."""
     unread = sent.facts.fetched.keys() - sent.facts.beliefs.keys()
-    refs, moved = {_shared_key(sent, link, ref): ref for ref in unread}, Beliefs()
+    refs, moved = {belief_keys.shared(sent, link, ref): ref for ref in unread}, Beliefs()
     with contextlib.suppress(Refusal, StoreError, *FAILURES):
         if known := await read(ctx, list(refs)):
             _take_from_reply(ctx, sent, result)
@@ -407,7 +347,7 @@ def _looks_on_arrival(matched: Matched) -> bool:
 
 def _nearby_keys(matched: Matched) -> list[str]:
     refs = _nearby(matched, {}) if _looks_on_arrival(matched) else []
-    return [name for ref in refs for names in _places(matched, ref) for name in names]
+    return [name for ref in refs for names in belief_keys.consulted(matched, ref) for name in names]
 
 
 def _had_none_nearby(ctx: Context, plan: Judged, tx: Transaction) -> bool:
