@@ -45,6 +45,7 @@ actions:
     state: {order: order(args.order)}
 """
 BARE, BARE_TLS = "mitmproxy, no addon", "mitmproxy, no addon, TLS"
+WITH_GOALS = (BARE, "gateway, Redis", "gateway, SQLite", "interceptor, Redis")
 CONNECTIONS = 32
 
 
@@ -140,10 +141,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--goals", action="store_true", help="only the paths that have one")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         nginx, ways, notes = start_all(stack, folder)
+        ways = {name: ways[name] for name in WITH_GOALS} if options.goals else ways
         rates, latencies = ({name: [] for name in ways} for _ in range(2))
         for way in ways.values():  # to warm up
             drive(*way[:3], CONNECTIONS, 0.3, tls=way.tls)
