@@ -1,5 +1,6 @@
 """Child runs from headers, traces and the requests that the agent's own server takes."""
 
+import asyncio
 import re
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import httpx
 import pytest
 
 from tests.conversations.serving import events, service
+from tests.support.model import Model, Say
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy, call_id, message, verdict
 from tests.support.upstream import Api
@@ -126,3 +128,21 @@ def test_a_crowded_run_is_reported_once_and_a_batch_is_not(api, tmp_path):
         until(lambda: "--run-from" in proxy.log)
         assert proxy.log.count("--run-from") == 1 and crowd.run in proxy.log
         assert "--run-from request" in proxy.cli("run", "--run", crowd.run, "true").stderr
+
+
+def test_many_open_questions_to_a_model_are_reported(threads, tmp_path):
+    all_open = asyncio.Barrier(5)
+
+    async def script(asked):
+        await all_open.wait()
+        return Say("Hello.")
+
+    def ask(number):
+        messages = [{"role": "user", "content": f"I am customer {number}."}]
+        return agent.post("/chat/completions", json={"messages": messages}).status_code
+
+    policy = "transcript: openai\nactions: {ask: {match: POST /chat/completions, effect: read}}"
+    with Model(script) as model, Proxy(tmp_path, {"model": (model.url, policy)}) as proxy:
+        agent = proxy.agent()
+        assert list(threads.map(ask, range(5))) == [200] * 5
+        until(lambda: "--run-from request or --conversations" in proxy.log)
