@@ -23,7 +23,8 @@ class Server:
             stack.enter_context(RedisServer(folder / "redis")) if store == "Redis" else None
         )
         url = self.redis and self.redis.url
-        proxy = stack.enter_context(Proxy(folder, {"shop": (f"http://{host}", POLICY)}, redis=url))
+        policies = {"shop": (f"http://{host}", POLICY)}
+        proxy = stack.enter_context(Proxy(folder, policies, "--max-holds=1000000", redis=url))
         self._path = proxy.port("gateway"), "/shop/orders", host
         pids = [proxy.process.pid, *([self.redis.process.pid] if self.redis else [])]
         self._processes = list(map(psutil.Process, pids))
