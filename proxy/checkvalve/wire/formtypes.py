@@ -10,7 +10,7 @@ from checkvalve.wire.forms import Echoed
 from checkvalve.wire.jsontext import given_twice, number
 
 # No leading zeros: some servers read 010 as eight.
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,40})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,40})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 

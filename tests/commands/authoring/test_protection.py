@@ -30,9 +30,15 @@ def operation(takes=None, gives=None, label="application/json", needed=True, **m
     return more
 
 
+def listed(**more):
+    fields = {"title": TEXT, "tags": many(TEXT)}
+    items = many(thing(id=NUMBER, **fields, **more))
+    return {"get": operation(gives=items), "post": operation(thing("title", **fields))}
+
+
 TAGS = [{"name": "tag", "in": "query", "schema": many(TEXT)}]
 WHEN = {"type": "string", "format": "date-time"}
-NOTE = thing(id=NUMBER, title=TEXT, body=TEXT, created_at=WHEN, ownerId=TEXT, seen=WHEN)
+NOTE = thing(id=NUMBER, title=TEXT, body=TEXT, created_at=WHEN, folderId=TEXT, seen=WHEN)
 SPEC = thing(replicas=NUMBER, restartedAt=TEXT)
 APP = thing(kind=TEXT, region=TEXT, spec=SPEC)
 DESK = thing(sid=TEXT, friendly_name=TEXT, date_updated=TEXT, current_size=NUMBER)
@@ -93,6 +99,17 @@ PATHS = {
     "/topics": {"get": operation(gives=many(TEXT)), "put": operation(many(TEXT))},
     "/pins": {"get": operation(gives=many(NOTE)), "put": operation(many(NUMBER))},
     "/notes/search": {"post": operation(parameters=[FLAG])},
+    "/users/me": {"get": operation(gives=thing(id=NUMBER, email=TEXT))},
+    "/tickets": listed(author_id=NUMBER, created_at=WHEN),
+    "/posts": listed(user=thing(id=NUMBER)),
+    "/memos": listed(creator=thing(nick=TEXT)),
+    "/tickets/search": {"post": operation(thing(q=TEXT), many(NOTE), summary="Search Tickets")},
+    "/tickets/count": {"post": operation(gives=NUMBER, summary="Counts the tickets")},
+    "/tickets/filter": {"post": operation(gives=many(NOTE), summary="Save Filter")},
+    "/tickets/list": {"post": operation(gives=many(NOTE), summary="Get or create a list")},
+    "/users/batch": {"post": operation(many(thing(name=TEXT, role=TEXT)))},
+    "/carts": {"post": operation(thing(lines=many(thing(price=NUMBER))))},
+    "/probes": {"post": operation(thing(size={"type": "number"}), label=FORM)},
 }
 TOOL_NOTE = thing(id=NUMBER, title=TEXT, body=TEXT)
 TOOLS = [
@@ -173,10 +190,10 @@ a body that may be left out is whole or absent:
   - call: POST /jobs
   - {call: POST /jobs, json: {size: 1}, expect: invalid, reason: name}
 ids, times and measures are not watched:
-  - upstream: {GET /notes/7: {title: a, ownerId: a, seen: a}, GET /Desks/7.json: {current_size: 1}}
+  - upstream: {GET /notes/7: {title: a, folderId: a, seen: a}, GET /Desks/7.json: {current_size: 1}}
   - call: GET /notes/7
   - call: GET /Desks/7.json
-  - edit: {GET /notes/7: {ownerId: b, seen: b}, GET /Desks/7.json: {current_size: 2}}
+  - edit: {GET /notes/7: {folderId: b, seen: b}, GET /Desks/7.json: {current_size: 2}}
   - {call: PATCH /notes/7, json: {body: c}}
   - {call: POST /Desks/7.json, form: {FriendlyName: c}}
 what may be a list or one thing is paired:
@@ -269,6 +286,49 @@ a lost create is found where the upstream's clock is behind:
     expect: sent
   - again: replayed
   - sent: {POST /notes: 1}
+another's equal item is not ours, and a time may have no zone:
+  - upstream: {GET /tickets: [], GET /users/me: {id: 5, email: null}}
+  - {call: POST /tickets, json: {title: a, tags: [x]}, reply: lost, expect: unknown}
+  - upstream:
+      GET /tickets:
+        - {id: 1, title: a, tags: [x], author_id: 6, created_at: "2100-01-01T00:00:00"}
+        - {id: 2, title: a, tags: [x], author_id: null, created_at: "2100-01-01T00:00:00"}
+        - {id: 3, title: a, tags: [y], author_id: 5, created_at: "2100-01-01T00:00:00"}
+  - again: unknown
+  - upstream:
+      GET /tickets: [{id: 4, title: a, tags: [x], author_id: 5, created_at: "2100-01-01T00:00:00"}]
+  - again: replayed
+  - sent: {POST /tickets: 1}
+an item is ours only once the caller is known:
+  - upstream: {GET /posts: [], GET /users/me: 403}
+  - {call: POST /posts, json: {title: a}, reply: lost, expect: unknown}
+  - upstream: {GET /posts: [{id: 1, title: a, user: {id: 5}}]}
+  - again: unknown
+  - upstream: {GET /users/me: {id: 6}}
+  - again: unknown
+  - upstream: {GET /users/me: {id: 5}}
+  - again: replayed
+an author that cannot be compared leaves the call to a person:
+  - upstream: {GET /memos: []}
+  - {call: POST /memos, json: {title: a}, reply: lost, expect: unknown}
+  - upstream: {GET /memos: [{id: 1, title: a, creator: {nick: b}}]}
+  - again: unknown
+a search by POST is sent each time, and what only looks like one is not:
+  - {call: POST /tickets/search, json: {q: a}}
+  - again: allowed
+  - call: POST /tickets/count
+  - again: allowed
+  - call: POST /tickets/filter
+  - again: replayed
+  - call: POST /tickets/list
+  - again: replayed
+a batch does not hide access or money:
+  - {call: POST /users/batch, json: [{name: a, role: admin}], expect: held}
+  - {call: POST /carts, json: {lines: [{price: 1}]}, expect: held}
+  - {call: POST /carts, json: {}}
+a number in a form has any exponent that a float has:
+  - {call: POST /probes, form: {size: "1.5e-300"}}
+  - {call: POST /probes, form: {size: "1e999"}, expect: invalid}
 a lost update that did not land stays open:
   - upstream: {GET /notes/7: {id: 7, title: old}}
   - {call: PATCH /notes/7, json: {title: new}, reply: lost, expect: unknown}
@@ -365,9 +425,10 @@ def test_the_summary_counts_what_the_policy_has(tmp_path):
     counts = [sum(key in action for action in actions) for key in ("state", "reconcile", "undo")]
     writes = api["writes"]
     assert [writes["refetch"], writes["read_back"], writes["undo"]] == counts and all(counts)
-    assert writes["held"] + writes["limited"] == writes["total"] == 35
-    assert text.count("# Tune: no re-fetch") == text.count("# Tune: if this only reads") == 1
-    assert "# Writes: 35." in text and "Writes: 35." in run(*command, "--out", tmp_path / "b")
+    assert writes["held"] + writes["limited"] == writes["total"] == 43
+    tunes = ["no re-fetch", "no read-back", "add `ours`", "if this only reads", "its name and"]
+    assert [text.count(f"# Tune: {tune}") for tune in tunes] == [1, 1, 1, 3, 2]
+    assert "# Writes: 43." in text and "Writes: 43." in run(*command, "--out", tmp_path / "b")
 
 
 @pytest.mark.parametrize(("more", "upstream"), [((), SHOP), (("--url", SHOP + ":8"), SHOP + ":8")])

@@ -18,6 +18,7 @@ from checkvalve.policy.routes import PARAMETER
 _HOURLY = 60
 _HOURLY_MESSAGES = 10
 _HOURLY_IN_ALL = 200
+_HOURLY_SEARCHES = 600
 _ACCESS = frozenset(
     {"role", "permission", "privilege", "grant", "acl", "access", "admin", "collaborator", "member"}
     | {"membership", "invite", "invitation", "owner", "ownership", "share", "impersonate", "policy"}
@@ -73,6 +74,8 @@ def treat_alike(endpoints: list[Endpoint]) -> None:
 def bound_writes(draft: Draft) -> None:
     """For a description, which cannot say what amount or rate is usual."""
     for write in draft.endpoints:
+        if write.is_read and write.method == "POST":  # in case it does write
+            write.hourly = _HOURLY_SEARCHES
         if write.is_read or write.is_destructive:
             continue
         fields = dict(_weighty_fields(write.body))
@@ -114,6 +117,8 @@ def _subject(write: Endpoint) -> set[str]:
 
 def _weighty_fields(body: Outline, *, is_top: bool = True) -> Iterator[tuple[str, bool]]:
     """Each that gives access or names money, dotted, and whether every call has it."""
+    if is_top:  # a body that is a list
+        yield from ((name, True) for name, _ in _weighty_fields(body.items, is_top=False))
     for name, field in body.fields.items():
         if field.is_read_only or not is_plain_name(name):
             continue
@@ -122,6 +127,8 @@ def _weighty_fields(body: Outline, *, is_top: bool = True) -> Iterator[tuple[str
         is_address = name == "owner" and name in body.required
         if not is_address and (parts[-1] in _ACCESS_FIELDS | _MONEY_FIELDS or parts[0] == "amount"):
             yield name, name in body.required
+        elif is_top and any(_weighty_fields(field.items, is_top=False)):
+            yield name, name in body.required  # a batch is held whole
         elif is_top:
             for inner, is_always in _weighty_fields(field, is_top=False):
                 yield f"{name}.{inner}", is_always and name in body.required

@@ -48,8 +48,9 @@ class Recovery:
     other: "Endpoint"  # the read that it rests on, or the delete that it sends
     fields: list[str] = field(default_factory=list)  # those that it compares, restores or names
     place: str = ""  # the field of the reply that has the list or the thing
-    stamp: dict[str, Any] = field(default_factory=dict)  # the time that a new item would have
-    note: str = ""
+    stamp: dict[str, Any] = field(default_factory=dict)  # a new item's time and author
+    notes: list[str] = field(default_factory=list)
+    caller: tuple["Endpoint", str] | None = None  # the read that names the caller, and its field
 
 
 @dataclass(eq=False)

@@ -28,6 +28,7 @@ from checkvalve.authoring.draft.openapi_schemas import References, mapping, sequ
 from checkvalve.authoring.draft.outline import Outline
 from checkvalve.authoring.draft.recovery import add_recovery
 from checkvalve.authoring.draft.resources import pair_resources
+from checkvalve.authoring.draft.watching import is_page
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.policy.document import Document, PolicyError
@@ -38,6 +39,9 @@ from checkvalve.wire.payload import is_json
 _METHODS = ("get", "head", "post", "put", "patch", "delete")
 _TEXT = re.compile(r"text/(?!html|event-stream)|application/(x-)?yaml")
 _VERB_NAMES = {"action", "verb", "command", "operation", "op", "method"}
+# Not `query`, which may run any statement.
+_SEARCHES = {"search", "filter", "count", "list", "lookup", "paginate", "history"}
+_READING_VERBS = _SEARCHES | {"read", "get", "find"}
 
 
 def from_openapi(file: str, url: BaseUrl | None, only: Sequence[str] = ()) -> Draft:
@@ -182,6 +186,7 @@ class _Description:
             gives_text=self._gives_text(operation),
             statuses=frozenset(map(str, mapping(operation.get("responses")))),
         )
+        endpoint.is_read |= _is_search(endpoint, about or given_id)
         headers = {name.lower() for place, name in by_place if place == "header"}
         endpoint.upgrades = "101" in endpoint.statuses or "upgrade" in headers
         describe_request(endpoint, self.references, self._outline, operation, by_place, self.data)
@@ -208,6 +213,18 @@ class _Description:
             if is_json(label.partition(";")[0].strip().lower()) or label == "*/*":
                 return mapping(content).get("schema") or {}
         return None if reply.get("content") else reply.get("schema") or {}
+
+
+def _is_search(endpoint: Endpoint, summary: str) -> bool:
+    """A POST whose path, summary and reply all say that it only reads."""
+    if endpoint.method != "POST" or endpoint.is_destructive or endpoint.statuses & {"201", "202"}:
+        return False
+    last = re.split("[/:]", endpoint.path.rstrip("/"))[-1].lower()
+    said = [singular(word) for word in words(summary)]
+    is_named = last in _SEARCHES and bool(_READING_VERBS.intersection(said[:1]))
+    does_more = bool({"and", "or", "then"}.intersection(said))  # "Get or create a list"
+    is_count = last == "count" and endpoint.reply.kinds == {"integer"}
+    return is_named and not does_more and (endpoint.is_list or is_page(endpoint.reply) or is_count)
 
 
 def _server_url(server: Any) -> str:

@@ -7,6 +7,7 @@ import re
 from functools import reduce
 from typing import Any
 
+from checkvalve.authoring.draft.authors import caller_read, only_ours
 from checkvalve.authoring.draft.bounds import reaches_out
 from checkvalve.authoring.draft.model import (
     Draft,
@@ -25,7 +26,6 @@ from checkvalve.authoring.draft.watching import is_constant, unwrapped
 from checkvalve.masking.masker import Masker
 from checkvalve.policy.routes import PARAMETER
 
-_MOST_COMPARED = 8
 _MOST_PAGES = 5  # each costs the agent's quota
 _DRY_RUN = re.compile(r"dry_?run|validate_?only", re.IGNORECASE | re.ASCII)  # it makes nothing
 _MASKER = Masker()
@@ -42,12 +42,13 @@ def add_recovery(draft: Draft, everything: list[Endpoint]) -> None:
     """`everything` may have more than the draft's own operations."""
     by_request = {(e.method, path_shape(e.path)): e for e in everything}
     tools = {_verb_and_noun(e): e for e in everything if e.method == "mcp"}
+    caller = caller_read(everything)
     for write in draft.endpoints:
         shape = path_shape(write.path)
         if write.is_read or "...}" in write.path:  # a `${…}` would escape its slashes
             continue
         if write.method == "mcp":
-            _add_for_tool(draft, write, tools)
+            _add_for_tool(draft, write, tools, caller)
             continue
         read = by_request.get(("GET", shape))
         read = read if read and read.is_read and read.gives_json and not read.required else None
@@ -58,7 +59,8 @@ def add_recovery(draft: Draft, everything: list[Endpoint]) -> None:
             write.reconcile = _is_updated(write, read)
             write.undo = _restore(write, read, own)
         elif write.method == "POST" and is_plural(shape.rpartition("/")[2]):
-            write.reconcile = _is_listed(write, read) if read and not write.is_opaque else None
+            if read and not write.is_opaque:
+                write.reconcile = _is_listed(draft, write, read, caller)
             if (delete := by_request.get(("DELETE", shape + "/{}"))) and not reaches_out(write):
                 write.undo = _delete(write, delete)
 
@@ -70,11 +72,13 @@ def _verb_and_noun(tool: Endpoint) -> tuple[str, str]:
     return _TOOL_VERBS.get(verb, ""), "_".join(singular(word) for word in parts if word != verb)
 
 
-def _add_for_tool(draft: Draft, write: Endpoint, tools: dict[tuple[str, str], Endpoint]) -> None:
+def _add_for_tool(
+    draft: Draft, write: Endpoint, tools: dict[tuple[str, str], Endpoint], caller: Endpoint | None
+) -> None:
     verb, noun = _verb_and_noun(write)
     if verb == "create":
         if (read := tools.get(("list", noun))) and read.is_read and not read.required:
-            write.reconcile = _is_listed(write, read)
+            write.reconcile = _is_listed(draft, write, read, caller)
         if (delete := tools.get(("delete", noun))) and not reaches_out(write):
             write.undo = _delete_by_tool(write, delete, noun)
     for name in write.state if verb == "update" else ():
@@ -137,7 +141,9 @@ def _is_updated(write: Endpoint, read: Endpoint) -> Recovery | None:
     return Recovery({"read": _request(read, write), **keys, "found": found}, read, names)
 
 
-def _is_listed(write: Endpoint, read: Endpoint) -> Recovery | None:
+def _is_listed(
+    draft: Draft, write: Endpoint, read: Endpoint, caller: Endpoint | None
+) -> Recovery | None:
     lists = {"": read.reply} if "array" in read.reply.kinds else read.reply.fields
     lists = {name: field for name, field in lists.items() if "id" in field.items.fields}
     if len(lists) != 1:  # without an id, an old item that has changed would look new
@@ -145,7 +151,6 @@ def _is_listed(write: Endpoint, read: Endpoint) -> Recovery | None:
     ((place, listed),) = lists.items()
     item = listed.items
     names = sorted(_shown_fields(write, item), key=lambda name: name not in write.needs)
-    names = [name for name in names if item.fields[name].is_plain][:_MOST_COMPARED]
     telling = [n for n in names if "string" in item.fields[n].kinds and not item.fields[n].choices]
     if not set(telling) & set(write.needs) or (place and not is_plain_name(place)):
         return None
@@ -160,14 +165,15 @@ def _is_listed(write: Endpoint, read: Endpoint) -> Recovery | None:
                 stamp, time = {name: "$now"}, f"i.{name}"
             else:
                 continue
-            conditions.append(f"{time} >= response.not_before")
+            # A time with no zone cannot be read, so it is only looked at where it is needed.
+            conditions.append(f"(response.not_before == 0 || {time} >= response.not_before)")
             break
     items = selector("response.body", place) if place else "response.body"
     rule = {"read": _request(read, write), "found": f"{items}.filter(i, {' && '.join(conditions)})"}
-    note = "" if stamp else "Tune: all these pages are read before each call. Add a filter."
-    return Recovery(
-        rule | ({"pages": _MOST_PAGES} if read.is_http else {}), read, names, place, stamp, note
-    )
+    notes = [] if stamp else ["Tune: all these pages are read before each call. Add a filter."]
+    pages = {"pages": _MOST_PAGES} if read.is_http else {}
+    recovery = Recovery(rule | pages, read, names, place, stamp, notes)
+    return only_ours(draft, write, recovery, item, caller)
 
 
 def _new_id(write: Endpoint, key: str, noun: str) -> list[str]:

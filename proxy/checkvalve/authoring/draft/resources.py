@@ -40,7 +40,7 @@ def pair_resources(draft: Draft, reads: list[Endpoint]) -> None:
     for write in (endpoint for endpoint in draft.endpoints if not endpoint.is_read):
         for read, values in _pairings(write, by_path, by_noun):
             if read not in names:
-                names[read] = _resource_name(read, set(names.values()))
+                names[read] = resource_name(read, set(names.values()))
             source = f"{names[read]}({', '.join(values)})"
             for name in write.expected:
                 if name not in write.required and selector("args", name) in values:
@@ -174,7 +174,7 @@ def _read_of_path(write: Endpoint, by_path: dict[str, Endpoint]) -> Endpoint | N
     return read if read and is_below and changes_it and fits(read) else None
 
 
-def _resource_name(read: Endpoint, taken: set[str]) -> str:
+def resource_name(read: Endpoint, taken: set[str]) -> str:
     nouns = _nouns(read)
     for size in range(1, len(nouns) + 1):
         name = identifier("_".join(nouns[-size:]), "thing")

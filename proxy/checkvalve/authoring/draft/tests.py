@@ -28,6 +28,8 @@ def tests_text(draft: Draft) -> str:
     for endpoint in draft.endpoints:
         if not endpoint.is_read and _can_call(endpoint, router):
             tests.update(_of_write(draft, endpoint))
+        elif endpoint.hourly and _can_call(endpoint, router):
+            tests.update(_of_limits(endpoint, {}))
     if draft.refuses_websockets:
         call = {"call": "GET /socket", "headers": {"Sec-WebSocket-Key": "a"}, "expect": "blocked"}
         tests["a WebSocket is refused"] = [call]
@@ -178,7 +180,11 @@ def _read_back(
         if recovery.place:
             before, after = {recovery.place: before}, {recovery.place: after}
     steps = _sent(write, args, "sent", reply="lost", changes={read: after})
-    return [{"upstream": {read: before}}, *steps, {"wait": "2s"}, {"queue": 0}]
+    replies = {read: before}
+    if recovery.caller:
+        caller, key = recovery.caller
+        replies[_request(caller)] = {key: 1}
+    return [{"upstream": replies}, *steps, {"wait": "2s"}, {"queue": 0}]
 
 
 def _undone(write: Endpoint, args: dict[str, Any], recovery: Recovery) -> list[Step]:

@@ -121,7 +121,9 @@ def policy_text(draft: Draft) -> str:
             "# Fetched again just before a write. If a watched field has changed since the",
         ]
         lines += ["# agent read it, the write is refused as stale.", "resources:"]
-        lines += [line for item in draft.resources.items() for line in _resource(*item)]
+        written = {name for endpoint in draft.endpoints for name in endpoint.state}
+        for name, resource in draft.resources.items():
+            lines += _resource(name, resource, is_written=name in written)
     if draft.endpoints:
         lines += ["", "# The first that matches is the call's action. A retry is not sent again."]
         lines += ["actions:", *([_WEBSOCKET] if draft.refuses_websockets else ())]
@@ -129,7 +131,8 @@ def policy_text(draft: Draft) -> str:
     else:
         lines += ["", _EXAMPLE]
     if limits := [line for endpoint in draft.endpoints for line in _limits(endpoint)]:
-        why = "a guess" if draft.hourly else "at least twice the most that was seen"
+        is_guess = draft.hourly or any(e.is_read and e.hourly for e in draft.endpoints)
+        why = "a guess" if is_guess else "at least twice the most that was seen"
         lines += ["", f"# Tune: each is {why}. Below it, writes need no person.", "limits:"]
         if draft.hourly:
             lines += entry("all_writes", {"max": draft.hourly, "window": "1h", "then": "hold"}, 2)
@@ -139,16 +142,16 @@ def policy_text(draft: Draft) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _resource(name: str, resource: Resource) -> Iterator[str]:
+def _resource(name: str, resource: Resource, *, is_written: bool) -> Iterator[str]:
     yield f"  {flow(name)}:"
     yield from entry("read", resource.read.request, 4)
     if resource.read.required:
         yield from entry("args", {param: f"{{{param}}}" for param in resource.read.required}, 4)
     if resource.is_text:
         yield "    text: true"
-    if not resource.read.is_http:
+    if is_written and not resource.read.is_http:
         yield "    # Tune: an error from this tool stops the write, unless `missing` names it."
-    if resource.is_guess or not resource.watch:
+    if resource.is_guess or (is_written and not resource.watch):
         yield "    # Tune: its reply is not known. Watch the fields that a write depends on."
     yield from entry("watch", resource.watch, 4)
 
@@ -156,7 +159,9 @@ def _resource(name: str, resource: Resource) -> Iterator[str]:
 def _action(endpoint: Endpoint) -> Iterator[str]:
     for text in endpoint.about:
         yield from comment(text, 2)
-    if endpoint.method == "POST" and _LOOKS_LIKE_A_READ.search(endpoint.path):
+    if endpoint.method == "POST" and endpoint.is_read:
+        yield "  # Tune: its name and reply say that it only reads, so each repeat is sent."
+    elif endpoint.method == "POST" and _LOOKS_LIKE_A_READ.search(endpoint.path):
         yield "  # Tune: if this only reads, add `effect: read`, and drop its limit or hold."
         yield "  # Until then, a repeat of it is answered with the earlier reply."
     yield f"  {flow(endpoint.name)}:"
@@ -185,7 +190,8 @@ def _action(endpoint: Endpoint) -> Iterator[str]:
         yield from entry("rules", rules, 4, is_open=True)
     for key, recovery in ("reconcile", endpoint.reconcile), ("undo", endpoint.undo):
         if recovery:
-            yield from comment(recovery.note, 4)
+            for note in recovery.notes:
+                yield from comment(note, 4)
             yield from entry(key, recovery.rule, 4, is_open=True)
 
 
