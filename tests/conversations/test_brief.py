@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 
 import pytest
 
@@ -36,7 +37,7 @@ async def test_a_swallowed_refusal_is_told_once_and_the_note_keeps_its_place(for
         (told,) = chat.notes
         assert "the policy forbids it" in told
         assert desk.model.asked[-1].user.startswith("Cut \\ud short \ud83d")
-        assert "That is too much." in told
+        assert 'Reason: "That is too much." ' in told
         assert [role for role, _ in desk.model.asked[-1].history][-3:] == ["tool", "tool", "note"]
         await chat.do(read("T1"), credit("T1", 500))
         await chat.do(read("T3"))
@@ -59,7 +60,7 @@ async def test_with_nothing_to_tell_or_without_the_option_no_byte_changes(brief)
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(
     ("decision", "words"),
-    [("approve", "was approved, and has taken effect"), ("deny", 'Their note: "Not this one"')],
+    [("approve", "was approved, and has taken effect"), ("deny", 'Their note: "Not this one". ')],
 )
 @virtual
 async def test_a_decision_on_a_hold_is_told_at_the_next_turn(form, decision, words):
@@ -154,3 +155,22 @@ async def test_a_note_stays_when_the_client_shortens_its_result_and_goes_with_it
         del chat.items[1:3]
         await chat.ask("And on")
         assert chat.notes == []
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@virtual
+async def test_a_chat_that_is_not_known_gets_no_notes_from_one_that_ends_in_the_same_words(form):
+    """Its turns were a day ago, or while the store was down, so they contest no mark."""
+    async with Desk(brief=True) as yesterday:
+        bob = Chat(yesterday, form)
+        await bob.do(read("T2"))
+        await bob.ask("Thanks")
+    bob.items = json.loads(re.sub(r'(id": ")', r"\1old", json.dumps(bob.items)))
+    async with Desk(brief=True) as desk:
+        ana, bob.desk = Chat(desk, form), desk
+        held = (await ana.do(credit("T1", 500))).headers["Checkvalve-Call"]
+        await ana.ask("Thanks")
+        await desk.review.deny(held, "eve", "Ana has had three credits")
+        await bob.ask("One more thing")
+        assert bob.notes == []
+        assert await desk.run_of(bob.last) != await desk.run_of(ana.last)

@@ -35,6 +35,12 @@ def _quoted(text: str) -> str:
     return printable(json.dumps(short, ensure_ascii=False)).replace("<", "\\u003c")
 
 
+def _last_quoted(text: str) -> str:
+    """At the end of a sentence, whose full stop it may already have."""
+    quoted = _quoted(text)
+    return quoted if quoted[-2] in ".!?…" else f"{quoted}."
+
+
 def _news_of(record: Record, known: str) -> str:
     """Empty while the call is on its way from the state that the model knows."""
     was_held, state = known in (State.HELD, State.APPROVED), record.state
@@ -42,9 +48,9 @@ def _news_of(record: Record, known: str) -> str:
     if state is State.APPLIED:
         return f"{how}, and has taken effect. Do not make it again."
     if state in (State.FAILED, State.REFUSED):
-        return f"{how}, but has had no effect: {_quoted(record.reason or str(record.status))}."
+        return f"{how}, but has had no effect: {_last_quoted(record.reason or str(record.status))}"
     if state is State.DENIED:
-        note = f" Their note: {_quoted(record.note)}." if record.note else ""
+        note = f" Their note: {_last_quoted(record.note)}" if record.note else ""
         return f"was denied by a reviewer, and has not run.{note} Do not try another way to do it."
     if state is State.APPROVED and record.on_retry:
         return "was approved, and has not run yet. Make the same call again to run it."
@@ -69,7 +75,7 @@ def _refusals(
             told.calls.pop(outcome.call, None)
         if verdict and outcome.call not in result_text(parent, outcome, transcript):
             what, next_step = WORDING[verdict]
-            why = f" Reason: {_quoted(outcome.refusal)}." if outcome.refusal else ""
+            why = f" Reason: {_last_quoted(outcome.refusal)}" if outcome.refusal else ""
             yield f"{_quoted(outcome.label)} ({verdict}, {outcome.call}): {what}.{why} {next_step}"
 
 
@@ -100,7 +106,7 @@ async def _changed(ctx: Context, told: Told, own: Collection[str], lines: list[s
         found = changes(api.resources[ref.resource], before, after, api.masker)
         if found and now.call not in own:
             lines.append(
-                f"{_quoted(str(ref))} has changed: {_quoted('; '.join(found))}. "
+                f"{_quoted(str(ref))} has changed: {_last_quoted('; '.join(found))} "
                 "Read it again before you write to it."
             )
         told.resources[key] = after

@@ -44,15 +44,38 @@ def ids_of(proposals: Sequence[Proposal]) -> list[str]:
 
 
 def text_marks(
-    ctx: Context, sender: Sender, before: Sequence[Entry], said: str, proposals: Sequence[Proposal]
+    ctx: Context,
+    sender: Sender,
+    before: Sequence[Entry],
+    said: str,
+    proposals: Sequence[Proposal],
+    *,
+    is_echo: bool = False,
 ) -> list[str]:
-    """For a reply to these entries. A client that keeps only the text has dropped the results."""
+    """For a reply to these entries. A client that keeps only the text has dropped the results.
+
+    A reply that this store never saw has contested nothing, and many chats end in "Thanks". So a
+    request must also agree on the exchange before, if it still has one.
+    """
     user = latest_user(before)
     last = before[-1].text if proposals and before else ""
     made = [(proposal.name, proposal.args) for proposal in proposals]
     content = digest(*("".join(text.split()) for text in (user, last, said)), made)
     run, hint = sender.run if sender.is_named else "", sender.request or sender.trace
-    return [_mark(ctx, sender, "text", run, content, each) for each in dict.fromkeys([hint, ""])]
+    earlier = _earlier_reply(before)
+    return [
+        _mark(ctx, sender, "text", run, content, context, each)
+        for context in dict.fromkeys([earlier] if is_echo else [earlier, ""])
+        for each in dict.fromkeys([hint, ""])
+    ]
+
+
+def _earlier_reply(entries: Sequence[Entry]) -> str:
+    """The model's last line before the user's latest message. Clients reshape the rest."""
+    asked = [at for at, entry in enumerate(entries) if entry.role == "user" and entry.text]
+    replies = (e for e in reversed(entries[: max(asked, default=0)]) if e.role == "model")
+    text = next(filter(None, (entry.text.strip() for entry in replies)), "")
+    return "".join(text.rpartition("\n")[2].split())
 
 
 def name_mark(ctx: Context, sender: Sender, names: Sequence[str]) -> str:
@@ -82,7 +105,7 @@ def _echoes(ctx: Context, sender: Sender, transcript: Transcript) -> Iterator[tu
         ids = [*ids_of(entry.proposals)[:_MOST_IDS], entry.id]
         yield from ((mark, True) for mark in id_marks(ctx, sender, ids))
         if at in replies[:2]:
-            texts = text_marks(ctx, sender, entries[:at], entry.text, entry.proposals)
+            texts = text_marks(ctx, sender, entries[:at], entry.text, entry.proposals, is_echo=True)
             yield from ((mark, False) for mark in texts)
     yield from ((mark, True) for mark in id_marks(ctx, sender, [transcript.previous]))
 
