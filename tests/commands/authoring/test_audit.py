@@ -253,3 +253,17 @@ def test_a_list_of_resources_that_matches_every_tool_lets_writes_through(read, i
     listing = {"read": read, "items": "response.body", "as": "order(item.id)"}
     found = audited({"resources": {"order": {"read": "GET /orders/{id}", "listed_by": [listing]}}})
     assert found.ok == is_bounded and "shop.order()" in " ".join(found.assumes)
+
+
+@pytest.mark.parametrize(
+    ("others", "worst", "bounded"),
+    [
+        ("", "unbounded; 50 per run (args.amount)", False),
+        ("max: 9", "9 calls in all; 50 per run (args.amount)", True),
+        ("actions: pay, sum: args.amount, max: 40", "40 in all (args.amount)", True),
+        ("max: 1, per: [run.root, args.id]", "unbounded; 50 per run (args.amount)", False),
+    ],
+)
+def test_a_limit_for_each_root_run_is_shown_but_proves_nothing(others, worst, bounded):
+    found = row(pay(limit=f"actions: pay, sum: args.amount, max: 50, per: run.root;{others}"))
+    assert (found.worst_case, found.bounded) == (worst, bounded)

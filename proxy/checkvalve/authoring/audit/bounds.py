@@ -1,11 +1,13 @@
 """The bounds that rules and limits put on one action."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from checkvalve.authoring.audit.values import Values
 from checkvalve.core.values import ABSENT, exact_duration
+from checkvalve.policy.expressions import Expression
 from checkvalve.policy.limits import Limit, number
 from checkvalve.policy.model import Action
 
@@ -45,6 +47,8 @@ class Proof:
     bounds: list[Bound] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     waived: int = 0  # calls that may pass a bound that holds
+    # These prove nothing, as only `checkvalve run` keeps an agent from naming a new run.
+    per_run: list[Bound] = field(default_factory=list)
 
     @property
     def is_bounded(self) -> bool:
@@ -74,18 +78,23 @@ def add_limit(proof: Proof, action: Action, limit: Limit) -> None:
         least = values.least(limit.sum)
     if least > limit.max + 1e-9:  # not even one call fits, whatever its counter
         proof.always = proof.always or ("held" if limit.then == "hold" else "blocked")
-    elif gap := _why_no_bound(values, limit, step, least):
+        return
+    if gap := _why_no_bound(values, limit, limit.per, step, least):
         proof.gaps.append(f"The {name} {gap}")
-    elif not can_fake_failure(action):
+    keys = [key for key in limit.per if values.inputs(key) != {("run", "root")}]
+    if not (_why_no_bound(values, limit, keys, step, least) or can_fake_failure(action)):
         most, of = limit.max, str(limit.sum) if limit.sum else ""
         if step is not ABSENT:
             most, of = math.floor((limit.max + 1e-9) / least), "calls"
-        per = tuple(values.per(limit.per) or ())
-        proof.bounds.append(Bound(name, most, of, per, limit.window, _STOPS[limit.then], least > 0))
+        per = (*(["run"] if gap else ()), *(values.per(keys) or ()))
+        found = proof.per_run if gap else proof.bounds
+        found.append(Bound(name, most, of, per, limit.window, _STOPS[limit.then], least > 0))
 
 
-def _why_no_bound(values: Values, limit: Limit, step: Any, least: float) -> str:
-    if free := [str(key) for key in limit.per if values.per([key]) is None]:
+def _why_no_bound(
+    values: Values, limit: Limit, keys: Sequence[Expression], step: Any, least: float
+) -> str:
+    if free := [str(key) for key in keys if values.per([key]) is None]:
         return (
             f"is {number(limit.max)} for each {free[0]}, and the agent can keep choosing a new one."
         )

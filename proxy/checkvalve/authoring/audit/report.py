@@ -193,12 +193,14 @@ def _loop(action: Action, proof: Proof) -> str:
 def _worst_case(action: Action, proof: Proof, bounds: list[Bound], is_waived: bool) -> str:
     if proof.always:
         return f"0, always {proof.always}"
-    if not bounds:
+    per_run = [each for each in proof.per_run if not any(b.is_within(each) for b in bounds)]
+    if not bounds and not per_run:
         return UNBOUNDED
+    figures = [*(map(str, bounds) if bounds else [UNBOUNDED]), *map(str, per_run)]
     caps = [f"{number(most)} per call ({name})" for name, most in Values(action).caps().items()]
     if proof.waived:  # a cap may be a hold, which these calls pass
-        return "; ".join([*map(str, bounds), *caps]) + f"; and {proof.waived} waived calls"
-    return "; ".join([*map(str, bounds), *(() if is_waived else caps)])
+        return "; ".join([*figures, *caps]) + f"; and {proof.waived} waived calls"
+    return "; ".join([*figures, *(() if is_waived else caps)])
 
 
 def _notes(action: Action, proof: Proof) -> list[str]:
