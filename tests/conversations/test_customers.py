@@ -1,9 +1,11 @@
 """One service, many customers: what each conversation has of its own."""
 
 import asyncio
+import itertools
 
 import pytest
 
+from checkvalve.engine.conversations.linking import MOST_FITS
 from checkvalve.engine.guards import freezes
 from tests.conversations.desk import (
     POLICY,
@@ -209,3 +211,39 @@ async def test_twenty_who_read_one_record_are_in_no_loop_but_one_who_keeps_at_it
         assert {verdict(await chat.act()) for chat in chats} == {"allowed"}
         _, looping = await _both_propose(desk, note("T2", "Again"))
         assert verdict(await looping.do(*[note("T2", "Again")] * 14)) == "blocked"
+
+
+@virtual
+async def test_a_write_that_fits_too_many_waits_for_fewer_and_such_a_read_still_counts():
+    async with Desk() as desk:
+        chats = [Chat(desk) for _ in range(MOST_FITS + 1)]
+        for number, chat in enumerate(chats):
+            await chat.ask(plan(credit("T1", 5), words=f"I am {number}"))
+        event = await desk.event(await desk.call("GET", "/tickets/T1"))
+        assert (event["verdict"], event["run"]) == ("allowed", "shop")
+        assert event["link"]["by"] == "crowded"
+        refused = await chats[0].act()
+        assert (verdict(refused), desk.writes) == ("unavailable", [])
+        assert b"too many conversations" in refused.body
+        await chats[0].ask()
+        desk.tickets["T1"]["status"] = "closed"
+        assert verdict(await chats[1].act()) == "stale"
+        desk.tickets["T1"]["status"] = "open"
+        assert verdict(await chats[1].act()) == "allowed"
+
+
+@pytest.mark.parametrize("ways", list(itertools.product(["linked", "ambiguous", "none"], repeat=2)))
+@virtual
+async def test_a_retry_is_paid_once_however_it_and_its_first_try_are_linked(ways):
+    async with Desk() as desk:
+        a, b, verdicts = Chat(desk), Chat(desk), []
+        for number, way in enumerate(ways):
+            chats = {"linked": [a], "ambiguous": [a, b], "none": []}[way]
+            for chat in chats:
+                await chat.ask(plan(credit("T1", 5)))
+            verdicts.append(verdict(await desk.call("POST", "/tickets/T1/credits", {"amount": 5})))
+            for chat in chats:
+                chat.results(["An error occurred"])
+                await chat.ask()
+            await Chat(desk).do(note("T2", f"Hello {number}"))
+        assert verdicts == ["allowed", "replayed"]

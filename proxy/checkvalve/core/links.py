@@ -60,7 +60,7 @@ class Link(Struct, omit_defaults=True):
     """Under `--conversations`, every call but a model's has one."""
 
     callers_run: str
-    by: str = "none"  # or id, request, trace, values, reply, ambiguous
+    by: str = "none"  # or id, request, trace, values, reply, ambiguous, crowded
     fits: list[Fit] = []
     cause: Cause | None = None
     proposal: Proposed | None = None  # if exactly one fits; not redacted
@@ -68,6 +68,11 @@ class Link(Struct, omit_defaults=True):
     @property
     def is_ambiguous(self) -> bool:
         return self.by == "ambiguous"
+
+    @property
+    def is_crowded(self) -> bool:
+        """It fits too many conversations to be judged in each, and so has no `fits`."""
+        return self.by == "crowded"
 
     @property
     def fit(self) -> Fit | None:

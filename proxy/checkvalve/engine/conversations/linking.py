@@ -9,11 +9,13 @@ from checkvalve.core.links import Cause, Fit, Link, Proposed
 from checkvalve.engine.context import Context
 from checkvalve.engine.conversations import fitting, stored
 from checkvalve.engine.conversations.stored import Open, Outcome, Sender
+from checkvalve.engine.state.runs import lineage
 from checkvalve.policy.routes import READ_METHODS
 from checkvalve.wire.payload import Payload
 from checkvalve.wire.protocols.base import Message
 
 MOST_OPEN = 5000
+MOST_FITS = 50  # an ambiguous call is judged once for each
 _META_IDS = ("claudecode/toolUseId", "callId", "itemId")
 
 Candidate = tuple[Open, list[str]]  # with the ids that its calls' replies had
@@ -111,8 +113,11 @@ async def link(
     if not fits:
         return Link(sender.run)
     # A proposal that a sub-agent is carrying out leaves the calls to that one.
-    inner = [fit for fit in fits.values() if not any(r.startswith(f"{fit.run}.") for r in fits)]
+    above = {ancestor for run in fits for ancestor in lineage(run)[:-1]}
+    inner = [fit for fit in fits.values() if fit.run not in above]
     if len(inner) > 1 or by == "ambiguous":
+        if len(fits) > MOST_FITS:
+            return Link(sender.run, "crowded")
         return Link(sender.run, "ambiguous", list(fits.values()))
     return Link(sender.run, by, inner, *await _details(ctx, inner[0]))
 

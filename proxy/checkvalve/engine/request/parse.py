@@ -94,6 +94,12 @@ async def parse(
             if api.pins_tools:
                 await tools.look(ctx, each[-1])
         matched = replace(each[0], alternatives=each[1:]) if each[1:] else each[0]
+        if call.link and call.link.is_crowded and matched.is_write:
+            # Judged in the caller's run alone, it would pass its own conversation's guards.
+            reason = "It could be part of too many conversations for each to be checked."
+            matched = replace(
+                matched, problem=matched.problem or Refusal(Verdict.UNAVAILABLE, reason)
+            )
         if not (call.memory_from or earlier or (call.link and call.link.fits)):
             child_runs.watch_customers(ctx, matched.call)
     except Exception as error:
