@@ -8,7 +8,7 @@ from msgspec import Struct
 from checkvalve.core import codec
 from checkvalve.core.errors import StoreError
 from checkvalve.core.lifecycle import QUEUED, State
-from checkvalve.core.values import Redacted
+from checkvalve.core.values import Redacted, compact
 from checkvalve.core.verdicts import Machine
 from checkvalve.eventlog import events
 from checkvalve.eventlog.events import CallEvent
@@ -122,7 +122,7 @@ class Record(Struct, omit_defaults=True, forbid_unknown_fields=True):
         fields = {name: value for name, value in codec.plain(self).items() if value}
         fields.pop("version", None)
         fields["format"] = FORMAT
-        return codec.encode(fields)
+        return compact(fields).encode()
 
     @staticmethod
     def decode(entry: Entry) -> "Record":
