@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from checkvalve.core.http import Bounds, Request
 from checkvalve.core.lifecycle import OPEN
@@ -17,18 +17,19 @@ _CHECKED_AT_ONCE = 100
 
 @dataclass
 class _Use:
-    """An agent's holds as last counted, with this process's since; and those on their way."""
+    """The sizes of an agent's holds, by call. One that is just being stored can be in both."""
 
-    count: int = 0
-    size: int = 0
+    held: dict[str, int] = field(default_factory=dict)  # as last counted, and this process's since
+    coming: dict[str, int] = field(default_factory=dict)
     counted_at: float = 0.0
-    coming: int = 0
-    coming_size: int = 0
+    asked_at: float = 0.0
 
-    def excess(self, bounds: Bounds) -> str:
-        if self.count + self.coming > bounds.holds:
+    def excess(self, bounds: Bounds, size: int) -> str:
+        """The limit that one more hold of this size would pass."""
+        unlisted = [each for name, each in self.coming.items() if name not in self.held]
+        if len(self.held) + len(unlisted) >= bounds.holds:
             return f"{bounds.holds} calls; --max-holds"
-        if self.size + self.coming_size > bounds.held_size:
+        if sum(self.held.values()) + sum(unlisted) + size > bounds.held_size:
             return f"{bounds.held_size} bytes; --max-held"
         return ""
 
@@ -47,33 +48,34 @@ class HoldQuota(dict[str, _Use]):
             return
         size = len(request.target) + sum(map(len, request.headers.values()))
         size += len(request.body) if isinstance(request.body, bytes) else 0
-        for idle in [n for n, u in self.items() if not u.coming and now - u.counted_at > 60]:
+        for idle in [n for n, u in self.items() if not u.coming and now - u.asked_at > 60]:
             del self[idle]
         use = self.setdefault(record.agent, _Use())
-        use.coming, use.coming_size = use.coming + 1, use.coming_size + size
+        use.asked_at = now
+        if use.excess(bounds, size) or now - use.counted_at > _RECOUNT_EVERY:
+            await _recount(store, bounds, claim, use, size)
+        if excess := use.excess(bounds, size):
+            reason = f"It needs a review, and this agent's holds are at their limit of {excess}"
+            raise Refusal(Verdict.UNAVAILABLE, f"{reason} raises it.")
         listed = Index(keys.holds(record.agent), record.id, size)
+        use.coming[record.id], claim.expects = size, [*claim.expects, listed]
         try:
-            if use.excess(bounds) or now - use.counted_at > _RECOUNT_EVERY:
-                await _recount(store, bounds, claim, use)
-            if excess := use.excess(bounds):
-                reason = f"It needs a review, and this agent's holds are at their limit of {excess}"
-                raise Refusal(Verdict.UNAVAILABLE, f"{reason} raises it.")
-            claim.expects = [*claim.expects, listed]
             yield
-            use.count, use.size = use.count + 1, use.size + size
+            use.held[record.id] = size
         finally:
             claim.expects = [op for op in claim.expects if op is not listed]
-            use.coming, use.coming_size = use.coming - 1, use.coming_size - size
+            use.coming.pop(record.id, None)
 
 
-async def _recount(store: Store, bounds: Bounds, claim: Claim, use: _Use) -> None:
-    index = keys.holds(claim.record.agent)
-    sizes = dict(await store.members(index, limit=2**31))
-    use.count, use.size, use.counted_at = len(sizes), int(sum(sizes.values())), store.now()
-    if use.excess(bounds):  # a released replica ends a hold without taking it off the index
+async def _recount(store: Store, bounds: Bounds, claim: Claim, use: _Use, size: int) -> None:
+    index, known = keys.holds(claim.record.agent), set(use.held)
+    sizes = {name: int(score) for name, score in await store.members(index, limit=2**31)}
+    meanwhile = {name: each for name, each in use.held.items() if name not in known}
+    use.held, use.counted_at = sizes | meanwhile, store.now()
+    if use.excess(bounds, size):  # a released replica ends a hold without taking it off the index
         largest = list(sizes)[-_CHECKED_AT_ONCE:]
         records = zip(largest, await claim.ledger.get_many(largest), strict=True)
         if ended := [name for name, record in records if not record or record.state not in OPEN]:
             await store.commit([Index(index, name, None) for name in ended])
-            use.count -= len(ended)
-            use.size -= int(sum(sizes[name] for name in ended))
+            for name in ended:
+                use.held.pop(name, None)
