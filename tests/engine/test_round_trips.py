@@ -208,3 +208,14 @@ def test_a_reply_that_is_the_resource_saves_the_read_after(api, agent, differs, 
     agent.put("/charges/c", json={"refunded": 5})
     assert asked(api).count("GET /charges/c") == reads
     assert verdict(agent.put("/charges/c", json={"refunded": 6})) == "allowed"
+
+
+def test_resends_keep_the_first_key_and_do_not_prolong_its_life(api, local_proxy):
+    agent = local_proxy.agent()
+    body = {"charge": "c", "keyed": True}
+    for key, hours in ("a", 0), ("b", 12), ("c", 12):
+        sleep(hours * 3600)
+        api.fail_next(before="drop")
+        reply = agent.post("/refunds", json=body, headers={"Idempotency-Key": key})
+        assert verdict(reply) == "unknown"
+    assert [dict(seen.headers)["Idempotency-Key"] for seen in api.requests] == ["a", "a"]
