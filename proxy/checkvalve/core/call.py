@@ -63,8 +63,6 @@ class Call:
     path: str  # in plain spelling, below the API's base URL
     base: str  # the base URL that it goes to
     run: str = ""
-    memory_from: str = ""  # of a derived run: the topmost run whose memory it sees
-    link: Link | None = None  # to the conversations that may have caused it
     identity: str = ""  # a keyed digest, never the credential
     action: str | None = None
     effect: Effect = "write"
@@ -78,6 +76,8 @@ class Call:
     sent_at: float | None = None
     # The request's other operations, and other ways to read it. The strictest verdict covers all.
     other_readings: list["Call"] = field(default_factory=list)
+    memory_from: str = ""  # of a derived run: the topmost run whose memory it sees
+    link: Link | None = None  # to the conversations that may have caused it
 
     @property
     def args(self) -> dict[str, Any]:
