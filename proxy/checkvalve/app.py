@@ -82,6 +82,16 @@ class _Server:
         for url, api in policy.guarded:
             if url.port in self._ports.values() and url.covers(self._settings.host, url.port):
                 raise UsageError(f"{api.name}'s upstream {url} is one of Checkvalve's own ports")
+        if policy.tool_apis and not self._settings.dividing.conversations:
+            raise UsageError(
+                f"{policy.tool_apis[0].file} judges the tool calls in a model's replies, which "
+                "are only read with --conversations; add that"
+            )
+        if policy.tool_apis and not any(api.transcript for api in policy.apis.values()):
+            raise UsageError(
+                f"{policy.tool_apis[0].file} judges the tool calls in a model's replies, and no "
+                "policy has a `transcript`; add the model's pack, such as --pack openai"
+            )
         for api in policy.apis.values():
             if api.certificate:
                 with_certificate(self._settings.upstream_ca, api.certificate)
@@ -213,7 +223,12 @@ class _Server:
             "policy_loaded_at": reloader.loaded_at,
             "reload_error": reloader.problem or None,
             "apis": {
-                a.name: ["stdio"] if a.is_stdio else list(map(str, a.upstreams)) for a in apis
+                a.name: ["stdio"]
+                if a.is_stdio
+                else ["model"]
+                if a.is_model
+                else list(map(str, a.upstreams))
+                for a in apis
             },
             "stdio": {api.name: api.commands for api in apis if api.is_stdio},
             # What `run --confine` keeps its command from changing, and from reading.

@@ -10,6 +10,7 @@ from checkvalve.engine.context import Context
 from checkvalve.engine.conversations import stored
 from checkvalve.engine.observing import Handled, Observed, Observer
 from checkvalve.engine.ports import Client, Upstream
+from checkvalve.engine.proposals import handing
 from checkvalve.engine.request import child_runs
 from checkvalve.engine.rollback import runner
 from checkvalve.policy.model import Policy
@@ -28,6 +29,7 @@ class Engine:
         self.chores: list[tuple[float, Callable[[], Awaitable[None]]]] = [
             (runner.SWEEP_EVERY, self.rollback.sweep),
             (stored.SWEEP_EVERY, functools.partial(stored.sweep, self.context)),
+            (handing.SWEEP_EVERY, functools.partial(handing.sweep, self.context)),
         ]
 
     async def handle(

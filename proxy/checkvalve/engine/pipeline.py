@@ -27,6 +27,7 @@ from checkvalve.engine.holds.lifecycle import hold
 from checkvalve.engine.live_facts import LiveFacts
 from checkvalve.engine.observing import Observed
 from checkvalve.engine.ports import Client, NotSent
+from checkvalve.engine.proposals import handing
 from checkvalve.engine.refusing import refuse
 from checkvalve.engine.request.parse import new_claim, parse
 from checkvalve.engine.request.routing import find_route
@@ -161,6 +162,9 @@ async def send(ctx: Context, sent: Committed, client: Client) -> Refusal | NotSe
         try:
             if sent.is_websocket:
                 return await upgrade(ctx, sent, client)
+            if sent.api.is_model:
+                await handing.hand_over(ctx, sent, client)
+                return None
             forwarded = await forward(ctx, sent, client)
         except NotSent as error:
             return error

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from checkvalve.core import stdio
+from checkvalve.core import stdio, tools
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.values import parse_duration
 from checkvalve.masking.masker import Masker
@@ -32,6 +32,7 @@ from checkvalve.policy.model import (
     Reground,
 )
 from checkvalve.policy.schemas import SchemaMistake, build_validator
+from checkvalve.policy.tools.fitting import fitted
 
 _VARIABLE = re.compile(r"\$\{env\.(\w+)\}")
 
@@ -48,11 +49,11 @@ class Compiler(RequestCompiler):
         data = self.data
         self._learn_resources(peers)
         written = self._upstreams(required=upstream is None)
-        holds, tools = data.get("holds", {}), data.get("tools", {})
+        holds, mcp_tools = data.get("holds", {}), data.get("tools", {})
         is_stdio = stdio.base_of(self.name) in written
         if "command" in data and not is_stdio:
             self.note(("command",), "command is for `upstream: stdio`", "Remove it.")
-        return Api(
+        api = Api(
             name=self.name,
             file=self.document.file,
             upstreams=(upstream,) if upstream else written,
@@ -71,8 +72,8 @@ class Compiler(RequestCompiler):
             commands=tuple(data.get("command", ())),
             transcript=data.get("transcript", ""),
             aliases=data.get("aliases", {}),
-            pins_tools=tools.get("pin", False),
-            hidden_tools=tuple(tools.get("hide", ())),
+            pins_tools=mcp_tools.get("pin", False),
+            hidden_tools=tuple(mcp_tools.get("hide", ())),
             # One stdio server that has ended says nothing about the next.
             breaker=_breaker(data.get("breaker", False if is_stdio else {})),
             reground=optional(_reground, data.get("reground")),
@@ -87,6 +88,7 @@ class Compiler(RequestCompiler):
             resources={name: self._resource(name) for name in self.reads},
             actions={name: self._action(name) for name in data.get("actions", {})},
         )
+        return fitted(self, api)
 
     def _filled(self, path: Path, text: str) -> str:
         def variable(found: re.Match[str]) -> str:
@@ -99,6 +101,8 @@ class Compiler(RequestCompiler):
     def _upstreams(self, *, required: bool) -> tuple[BaseUrl, ...]:
         if self.data["upstream"] in ("stdio", ["stdio"]):
             return (stdio.base_of(self.name),)
+        if self.data["upstream"] in ("model", ["model"]):
+            return (tools.base_of(self.name),)
         urls = []
         noted = len(self.mistakes)
         for path, text in each(("upstream",), self.data["upstream"]):

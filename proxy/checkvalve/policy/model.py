@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from checkvalve.core import stdio
+from checkvalve.core import stdio, tools
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.call import Call, Effect
 from checkvalve.core.ids import digest
@@ -270,6 +270,11 @@ class Api:
     def is_stdio(self) -> bool:
         return any(stdio.is_stdio(url.origin) for url in self.upstreams)
 
+    @cached_property
+    def is_model(self) -> bool:
+        """Its calls are the proposals in models' replies."""
+        return any(tools.is_model(url.origin) for url in self.upstreams)
+
     def approves(self, model: str) -> bool:
         globs = self.approved_models
         return globs is None or any(fnmatch.fnmatchcase(model, glob) for glob in globs)
@@ -298,6 +303,8 @@ class Api:
     def protocols(self) -> frozenset[str]:
         """Those that the policy names requests in."""
         named = frozenset(pattern.method for pattern in self._patterns) & set(PROTOCOLS)
+        if self.is_model:
+            return frozenset({tools.PROTOCOL})
         return named | {"mcp"} if self.is_stdio or self.pins_tools or self.hidden_tools else named
 
     @cached_property
@@ -347,6 +354,10 @@ class Policy:
     def masker(self) -> Masker:
         """For what belongs to no one API."""
         return Masker(name for api in self.apis.values() for name in api.masker.redact)
+
+    @cached_property
+    def tool_apis(self) -> list[Api]:
+        return [api for api in self.apis.values() if api.is_model]
 
     @cached_property
     def regrounds(self) -> bool:

@@ -15,7 +15,7 @@ from checkvalve.policy.patterns import search
 READ_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _METHODS = READ_METHODS | {"POST", "PUT", "PATCH", "DELETE", "ANY", "QUERY", "TRACE"}
 _METHODS |= {"COPY", "MOVE", "MKCOL", "LOCK", "UNLOCK", "PROPFIND", "PROPPATCH", "PURGE", "REPORT"}
-PROTOCOLS = ("mcp", "graphql", "aws")
+PROTOCOLS = ("mcp", "graphql", "aws", "tool")
 PARAMETER = re.compile(r"(?<!\$)\{([A-Za-z_][A-Za-z0-9_-]*)(\.\.\.)?\}")
 
 _SHORT = 64
@@ -33,7 +33,7 @@ def split_request(text: str) -> tuple[str, str]:
             raise ValueError("write aws SERVICE:Operation")
         return method.lower(), target.strip()
     if method.upper() not in _METHODS:
-        raise ValueError(f"{method!r} is not an HTTP method, mcp, graphql or aws")
+        raise ValueError(f"{method!r} is not an HTTP method, mcp, graphql, aws or tool")
     if not target.startswith("/"):
         raise ValueError("the path must start with /")
     return method.upper(), target.strip()

@@ -13,7 +13,8 @@ from checkvalve.authoring.testing.clock import InstantLoop, MemoryStore
 from checkvalve.authoring.testing.comparing import Difference, differences
 from checkvalve.authoring.testing.requests import build
 from checkvalve.authoring.testing.script import LAST, Script, Step, numbered
-from checkvalve.authoring.testing.upstream import MARK, Planned, ScriptedUpstream
+from checkvalve.authoring.testing.upstream import MARK, Planned, ScriptedUpstream, tool_result
+from checkvalve.core import tools
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import CheckvalveError, Unreadable, WrongState
 from checkvalve.core.http import Bounds, Reply, Request
@@ -23,6 +24,7 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.admin.items import revision
 from checkvalve.engine.admin.review import Review
 from checkvalve.engine.guards import workflows
+from checkvalve.engine.proposals import handing
 from checkvalve.eventlog.events import CallEvent
 from checkvalve.policy.workflows import moved
 
@@ -122,8 +124,15 @@ class _Player:
         )
         got = await self._bench.call(request, Caller(step["agent"], step["run"]), agent)
         self._ids[LAST] = got.id
+        if tools.is_model(request.origin) and got.verdict == Verdict.ALLOWED:
+            await self._report(got.id, step.get("reply", {}))
         body = self._body(request, agent.reply) if "receives" in step else None
         return list(differences(step, got, await self._outcome(got.id), body))
+
+    async def _report(self, call_id: str, reply: Any) -> None:
+        """The agent has run the tool, and gives the model its result."""
+        if result := tool_result(reply):
+            await self._bench.finish(handing.conclude(self._bench.ctx, call_id, result))
 
     def _body(self, request: Request, reply: Reply) -> Any:
         """As a policy would see it in `response.body`."""

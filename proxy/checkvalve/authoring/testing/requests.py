@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
+from checkvalve.core import tools
 from checkvalve.core.address import BaseUrl, plain_segments
 from checkvalve.core.call import Operation
 from checkvalve.core.http import Headers, Request
@@ -41,7 +42,9 @@ class Line:
         """Raises ValueError with the cause."""
         words = text.split()
         if len(words) not in (2, 3):
-            raise ValueError("write METHOD /path, mcp TOOL, graphql FIELD or aws SERVICE:Operation")
+            raise ValueError(
+                "write METHOD /path, tool NAME, mcp TOOL, graphql FIELD or aws SERVICE:Operation"
+            )
         api, method, target = ["", *words][-3:]
         if api and api not in policy.apis:
             raise ValueError(f"{api!r} is no API; the APIs are: {', '.join(policy.apis)}")
@@ -84,7 +87,7 @@ def build(call: dict[str, Any], policy: Policy, default_api: str = "") -> Reques
     elif bodies:
         raise ValueError(f"the arguments of {line.method} go in args, not in {bodies[0]}")
     else:
-        make = {"mcp": _mcp, "graphql": _graphql, "aws": _aws}[line.method]
+        make = {"mcp": _mcp, "graphql": _graphql, "aws": _aws, "tool": _tool}[line.method]
         request = make(
             line.name, line.fields | call.get("args", {}), _api(line, policy, default_api)
         )
@@ -120,6 +123,8 @@ def _api(line: Line, policy: Policy, default: str) -> Api:
         for api in policy.apis.values()
         if api.action_router.find(*where) or api.resource_router.find(*where)
     ]
+    if line.method == tools.PROTOCOL and not fitting:
+        fitting = policy.tool_apis[:1]
     if len(fitting) != 1:
         example = f"{(fitting or list(policy.apis.values()))[0].name} {line.method} {line.name}"
         raise ValueError(f"say which API this call is for, as in `{example}`")
@@ -176,6 +181,12 @@ def _mcp(tool: str, args: dict[str, Any], api: Api) -> Request:
     )
     request.headers[VERSION_HEADER] = _MCP_VERSION
     return request
+
+
+def _tool(name: str, args: dict[str, Any], api: Api) -> Request:
+    if not api.is_model:
+        raise ValueError(f"tool NAME needs a policy with `upstream: model`, and {api.name} is none")
+    return tools.as_request(api.name, name, compact(args))
 
 
 def _graphql(field: str, args: dict[str, Any], api: Api) -> Request:

@@ -23,6 +23,7 @@ from checkvalve.wire.payload import Payload
 from checkvalve.wire.protocols.base import PLAIN, Message
 from checkvalve.wire.protocols.detect import detect
 from checkvalve.wire.protocols.mcp import McpMessage
+from checkvalve.wire.protocols.tool import result_reply
 
 # Tells the agent's calls from Checkvalve's own requests, which never copy this header.
 MARK = "X-Request-Id"
@@ -190,6 +191,16 @@ def _rendered(reply: Any, message: Message) -> Reply:
     headers = Headers({"Content-Type": kind, "Content-Length": str(len(body))})
     headers.update({name: as_text(given) for name, given in reply.get("$headers", {}).items()})
     return Reply(status, headers, body)
+
+
+def tool_result(reply: Any) -> Reply | None:
+    """What a tool gave that the agent ran itself. None if the model never hears of it."""
+    if reply in ("lost", "silent", "down"):
+        return None
+    reply = reply if isinstance(reply, dict) else {"$body": reply}
+    value = reply.get("$body", {k: v for k, v in reply.items() if k not in _NOT_BODY})
+    text = reply.get("$error", reply.get("$text", compact(value)))
+    return result_reply(text, is_error="$error" in reply)
 
 
 def _mcp_responses(message: McpMessage, reply: dict[str, Any], value: Any) -> Any:

@@ -117,6 +117,8 @@ class _Follower:
             return await self._park(record, park_until)
         if record.state is not State.UNKNOWN:
             return await self._conclude(record)
+        if self.matched.api.is_model and not record.claims:  # let go, and free to be repeated
+            return Ending(again=True)
         if self.claim.may_see_reply and (handle := await tasks.handle_of(ctx, record)):
             return await self._replay(record, handle)
         if record.read_back and not self.has_read_back:

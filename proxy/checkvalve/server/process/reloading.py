@@ -34,9 +34,11 @@ _CATCH_UP = 10.0
 
 def guarded_hosts(policy: Policy) -> dict[str, list[str]]:
     """All that the interceptor knows of a policy."""
-    apis = [api for api in policy.apis.values() if not api.is_stdio]
+    apis = [api for api in policy.apis.values() if not (api.is_stdio or api.is_model)]
     return {
-        "guarded": [url.origin for url, _ in policy.guarded if not is_stdio(url.origin)],
+        "guarded": [
+            url.origin for url, a in policy.guarded if not (is_stdio(url.origin) or a.is_model)
+        ],
         "upstreams": [url.origin for api in apis for url in api.upstreams],
     }
 

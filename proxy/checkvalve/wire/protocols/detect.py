@@ -15,7 +15,7 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.policy.model import Api
 from checkvalve.wire.jsontext import parse_json
 from checkvalve.wire.payload import Payload
-from checkvalve.wire.protocols import aws, git, jsonrpc, mcp, oauth, vendors
+from checkvalve.wire.protocols import aws, git, jsonrpc, mcp, oauth, tool, vendors
 from checkvalve.wire.protocols.base import PLAIN, Message, json_reply
 
 
@@ -23,6 +23,8 @@ def detect(
     api: Api, segments: Segments | None, request: Request, payload: Payload, bounds: Bounds
 ) -> Message:
     """`segments` is the path below the base URL, or None if it lies elsewhere."""
+    if api.is_model:
+        return tool.ToolMessage(request, payload)
     if _is_old_mcp(api, request, payload):
         return _OldTransport()
     if _is_sign_in(api, segments, request, payload):

@@ -1,0 +1,1 @@
+"""Policies for the tools that an agent runs itself: `upstream: model` and `match: tool NAME`."""
