@@ -33,7 +33,10 @@ tests:
   a refund whose reply is lost is looked up:
     - <<: *refund
       reply: lost
-      changes: {GET /v1/refunds: {data: [{id: re_1, amount: 500, created: $now}]}}
+      headers: {Idempotency-Key: ours}
+      changes:
+        GET /v1/refunds: {data: [{id: re_1, amount: 500, created: $now}]}
+        GET /v1/events: &our_event {data: [{data: {object: {id: re_1}}, request: {idempotency_key: ours}}]}
       expect: unknown
     - again: replayed
       receives: {id: re_1}
@@ -162,13 +165,52 @@ tests:
       reply: lost
       changes: &refunded
         GET /v1/refunds: {data: [{id: re_1, amount: 500, created: 1799990000}]}
-        GET /v1/events: {data: [{data: {object: {id: re_1}}, request: {idempotency_key: ours}}]}
+        GET /v1/events: *our_event
       expect: unknown
     - {again: replayed, receives: {id: re_1}}
 
   someone else's equal refund is not taken for the lost one:
     - {<<: *refund, headers: {Idempotency-Key: another}, reply: lost, changes: *refunded, expect: unknown}
     - {again: allowed, reply: {id: re_2}, receives: {id: re_2}}
+
+  nor is one whose event may not be read:
+    - upstream: {GET /v1/events: 403}
+    - &lost
+      <<: *refund
+      headers: {Idempotency-Key: ours}
+      reply: lost
+      changes: {GET /v1/refunds: {data: [{id: re_1, amount: 500, created: $now}]}}
+      expect: unknown
+    - &resent {again: allowed, reply: {id: re_2}, receives: {id: re_2}}
+
+  nor one whose event is not listed yet:
+    - upstream: {GET /v1/events: {data: []}}
+    - *lost
+    - *resent
+
+  nor one that Stripe made by itself:
+    - upstream: {GET /v1/events: {data: [{data: {object: {id: re_1}}, request: null}]}}
+    - *lost
+    - *resent
+
+  a lost capture that cannot be resent stays unknown until its event is listed:
+    - upstream: {GET /v1/events: {data: []}}
+    - call: POST /v1/charges/ch_open/capture
+      form: {amount: 500}
+      headers: {Idempotency-Key: ours}
+      reply: lost
+      changes: {GET /v1/charges/ch_open: {captured: true, amount_captured: 500}}
+      expect: unknown
+    - {again: unknown, reason: someone else's}
+    - upstream: {GET /v1/events: {data: [{data: {object: {id: ch_open}}, request: {idempotency_key: ours}}]}}
+    - again: replayed
+    - sent: {POST /v1/charges/ch_open/capture: 1}
+
+  a lost refund of all that is left is found with no event:
+    - upstream: {GET /v1/events: 403}
+    - edit: {GET /v1/charges/ch_1: {amount: 500}}
+    - {<<: *lost, form: {charge: ch_1}}
+    - {again: replayed, receives: {id: re_1}}
 
   the MCP server and the host for meter events are guarded:
     - {call: POST https://meter-events.stripe.com/v2/billing/meter_event_stream, expect: held}

@@ -54,9 +54,12 @@ resources:
   events:
     read: GET /v1/events
     args: {type: "{type}", limit: 100}
+  any_event:
+    read: GET /v1/events
+    args: {limit: 1}
 
-# After a lost reply, `reconcile` looks for the call's effect. If that finds nothing, or something
-# that Stripe's events put down to another request, the agent's retry is sent under the first
+# After a lost reply, `reconcile` looks for the call's effect. If that finds nothing that
+# Stripe's events put down to this call, the agent's retry is judged again and sent under the first
 # attempt's Idempotency-Key, so that Stripe runs it once at most.
 # There is no `settle`: Stripe may complete a call long after it has answered 500.
 actions:
@@ -131,14 +134,17 @@ actions:
       read: GET /v1/refunds?charge=${state.charge.id}&limit=100
       found: response.body.data.filter(r, r.amount == vars.amount && r.created >= response.not_before)
       pages: 2
-      state: {events: events('refund.created')}
-      # A key that may not read events leaves only the amount, and that the item is new.
+      state: {events: events('refund.created'), any: any_event()}
+      # The item's event must name this call's key, with two exceptions. A refund of all that is left
+      # can happen only once, whoever asks. And a stand-in whose events name no request, such as
+      # localstripe, honours no key either, so a resend would pay twice there.
       ours: &ours >-
-        [(state.events == null ? [] : state.events.?data.orValue([]))
-        .filter(e, type(e.?request.orValue(null)) == map && (e.data.object.id == item.id
-        || e.data.object.?payment_intent.orValue(null) == item.id))]
-        .all(about, size(about) == 0 || about.exists(e,
-        e.request.idempotency_key == headers[?'idempotency-key'].orValue(call.id)))
+        coalesce(state.events, {}).?data.orValue([]).exists(e,
+        type(e.?request.orValue(null)) == map
+        && e.request.idempotency_key == headers[?'idempotency-key'].orValue(call.id)
+        && (e.data.object.?id.orValue(null) == item.id || e.data.object.?payment_intent.orValue(null) == item.id))
+        || state.events == null && call.action == 'refund' && !has(args.amount)
+        || coalesce(state.any, {}).?data.orValue([]).exists(e, !has(e.request))
     undo: # only a refund that still waits for the customer
       when: response.body.?status.orValue('') == 'requires_action'
       send: POST /v1/refunds/${response.body.id}/cancel
@@ -173,7 +179,7 @@ actions:
       read: GET /v1/charges/${path.id}
       found: >-
         [response.body].filter(c, c.captured && c.?amount_captured.orValue(vars.amount) == vars.amount)
-      state: {events: events('charge.captured')}
+      state: {events: events('charge.captured'), any: any_event()}
       ours: *ours
     irreversible: A capture can only be refunded, and the fees stay.
 
@@ -221,7 +227,7 @@ actions:
       found: >-
         [response.body].filter(p, has(p.amount_received) && vars.amount > 0
         ? p.amount_received == vars.received : p.status == 'succeeded')
-      state: {events: events('charge.captured')}
+      state: {events: events('charge.captured'), any: any_event()}
       ours: *ours
     irreversible: A capture can only be refunded, and the fees stay.
 
@@ -249,7 +255,7 @@ actions:
         && p.currency == args.currency.lowerAscii() && p.created >= response.not_before
         && (!has(args.destination) || p.destination == args.destination))
       pages: 2
-      state: {events: events('payout.created')}
+      state: {events: events('payout.created'), any: any_event()}
       ours: *ours
     undo:
       when: response.body.?status.orValue('') == 'pending'
@@ -280,7 +286,7 @@ actions:
         response.body.data.filter(t, t.amount == args.amount
         && t.currency == args.currency.lowerAscii() && t.created >= response.not_before)
       pages: 2
-      state: {events: events('transfer.created')}
+      state: {events: events('transfer.created'), any: any_event()}
       ours: *ours
     undo:
       send: POST /v1/transfers/${response.body.id}/reversals

@@ -188,3 +188,31 @@ def test_transfers_wait_and_are_deduplicated_and_reversed_by_account(tmp_path):
             ("/v1/refunds/tr_1/cancel", "acct_3"),
             ("/v1/transfers/tr_1/reversals", "acct_3"),
         ]
+
+
+@pytest.mark.parametrize("headers", [{}, {"Idempotency-Key": "ours"}], ids=["no key", "own key"])
+def test_of_two_equal_refunds_the_one_whose_event_names_the_sent_key_is_ours(tmp_path, headers):
+    """localstripe's events name no request."""
+    keys = {}
+
+    async def refunds(request):
+        if request.method == "POST":
+            keys.update(re_other="another", re_ours=request.headers["Idempotency-Key"])
+            request.transport.abort()
+        return web.json_response({"data": [{"id": it, "amount": 5, "created": 1} for it in keys]})
+
+    async def events(request):
+        made = [
+            {"data": {"object": {"id": refund}}, "request": {"idempotency_key": key}}
+            for refund, key in keys.items()
+        ]
+        return web.json_response({"data": made})
+
+    with Api() as api, serve_pack(tmp_path, api.url) as proxy:
+        api.handlers = {"/v1/refunds": refunds, "/v1/events": events}
+        charge = {"id": "ch_1", "amount": 90, "amount_refunded": 0, "captured": True}
+        api.records["/v1/charges/ch_1"] = charge
+        agent, refund = proxy.agent(api="stripe"), {"charge": "ch_1", "amount": 5}
+        assert agent.post("/v1/refunds", data=refund, headers=headers).status_code == 502
+        assert agent.post("/v1/refunds", data=refund).json()["id"] == "re_ours"
+        assert len(api.writes) == 1
