@@ -1,4 +1,4 @@
-"""Constants, missing resources and `once`, as a policy's author meets them."""
+"""Constants, missing resources, `once` and `retry`, as a policy's author meets them."""
 
 import pytest
 
@@ -22,6 +22,10 @@ POLICY = """
           - block: args.amount > state.open_order.total
           - hold: args.amount > constants.most
             reason: "Over ${constants.most}; see constants.most."
+      tip:
+        match: POST /tip
+        rules: [{hold: run.writes == 0}]
+        dedupe: {window: 10m, retry: 5m, then: hold}
       job: {match: "GET /jobs/{id}"}
     limits:
       cost: {actions: [job], sum: response.body.cost, once: path.id, max: 10, window: 1h}
@@ -38,8 +42,12 @@ POLICY = """
         " reason: 'There is no such open order, and the policy needs it'}",
         "{call: GET /jobs/a, reply: {cost: 0}}, {again: allowed, reply: {cost: 6}, times: 3},"
         "{call: GET /jobs/b, reply: {cost: 6}}, {again: blocked, reason: 12 is used}",
+        # The reply is first heard as the window ends, and the retry comes just after that.
+        "{call: POST /tip, expect: held}, {approve: last}, {wait: 9m}, {again: replayed},"
+        "{wait: 2m}, {again: replayed}, {sent: {POST /tip: 1}},"
+        "{wait: 4m}, {again: allowed}",
     ],
-    ids=["constant", "missing", "once"],
+    ids=["constant", "missing", "once", "retry"],
 )
 def test_what_the_agent_gets(command, write, steps):
     write("shop.yaml", POLICY)

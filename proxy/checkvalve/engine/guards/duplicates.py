@@ -236,15 +236,17 @@ async def _is_repeat(ctx: Context, matched: Matched, claim: Claim, first: Record
         heard = [delivery for delivery in (to_anyone, to_this_run) if delivery]
         is_recent = bool(heard) and now - heard[0].at < QUICK_REPEAT
         return is_recent and not await _written_since(ctx, matched, first, heard)
+    since_reply = now - (to_anyone.at if to_anyone else first.settled_at)
+    if rule.retry and since_reply < rule.retry:  # also where a late reply puts it past the window
+        return True
     if now - first.settled_at >= rule.window:
         return False
     reason = f"It repeats call {first.id}, which ran {rough_duration(now - first.sent_at)} ago."
-    then = rule.after(now - (to_anyone.at if to_anyone else first.settled_at))
-    if then == "block":
+    if rule.then == "block":
         raise Refusal(Verdict.BLOCKED, Redacted(reason), repeats=first.id)
-    if then == "hold":
+    if rule.then == "hold":
         claim.repeat = Repeat(f"repeats {first.id}", reason, repeats=first.id)
-    return then == "replay"
+    return rule.then == "replay"
 
 
 async def _written_since(
@@ -318,7 +320,7 @@ async def same_intent(
 
 async def _commit(ctx: Context, plan: Judged, tx: Transaction) -> None:
     if rule := plan.action.dedupe:
-        tx.record.keep = max(tx.record.keep, rule.window + KEEP_MARGIN)
+        tx.record.keep = max(tx.record.keep, rule.window + rule.retry + KEEP_MARGIN)
     if header := plan.action.upstream_key:
         tx.record.upstream_key = plan.call.request.headers.get(header) or plan.call.id
 
