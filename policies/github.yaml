@@ -100,6 +100,7 @@ resources:
 
 # GitHub has no idempotency keys. After a lost reply, `reconcile` looks for the call's effect; if it
 # finds none, a person decides. Tune: with `settle: 10m` beside `found`, the agent may then retry.
+# That counts only if the whole list was read, so raise `pages` to cover it.
 actions:
   create_issue:
     match: POST /repos/{owner}/{repo}/issues
