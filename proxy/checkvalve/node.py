@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from checkvalve.core.errors import CheckvalveError
+from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.core.proxies import Proxies, unfollowed_variables
 from checkvalve.engine.admin.tokens import Tokens
 from checkvalve.engine.build import Engine
@@ -40,10 +40,12 @@ _LAST_EVENTS = 2.0  # for the reads that are cut off to be logged
 
 def make_store(settings: Settings, home: Home) -> Store:
     if not settings.redis:
+        if settings.namespace:
+            raise UsageError("--namespace needs --redis; on SQLite, set another CHECKVALVE_HOME")
         return SqliteStore(home.database, settings.retention)
     from checkvalve.store.redis import RedisStore  # a fifth of a second that SQLite need not pay
 
-    return RedisStore(settings.redis, settings.retention)
+    return RedisStore(settings.redis, settings.retention, settings.namespace)
 
 
 class Node:

@@ -55,6 +55,7 @@ class Settings:
     run_from: Sequence[str] = ()
     conversations: bool = False
     brief: bool = False
+    namespace: str | None = None
 
     @property
     def dividing(self) -> Dividing:
@@ -73,6 +74,7 @@ class Settings:
             "upstream-ca": ca,
             "upstream-proxy": self.upstream_proxy and self.upstream_proxy.rpartition("@")[2],
             "redis": self.redis and digest(re.sub(r"//.*@|\?.*", "", self.redis)),
+            "namespace": self.namespace,
             "host": self.host,
             "require-auth": self.require_auth,
             "unknown-hosts": self.unknown_hosts,

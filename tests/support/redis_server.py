@@ -10,8 +10,9 @@ from tests.support.waiting import until
 class RedisServer:
     """A real redis-server on a free loopback port, with AOF. Later arguments override."""
 
-    def __init__(self, folder, *extra_args):
-        assert shutil.which("redis-server"), "redis-server is not on PATH; tests/run installs it"
+    def __init__(self, folder, *extra_args, program="redis-server"):
+        assert shutil.which(program), f"{program} is not on PATH; tests/run installs it"
+        self.program = program
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.extra_args = extra_args
@@ -22,7 +23,7 @@ class RedisServer:
     def start(self):
         self.process = subprocess.Popen(
             [
-                *("redis-server", "--bind", "127.0.0.1", "--port", str(self.port)),
+                *(self.program, "--bind", "127.0.0.1", "--port", str(self.port)),
                 *("--dir", str(self.folder), "--logfile", "redis.log"),
                 *("--save", "", "--appendonly", "yes", *map(str, self.extra_args)),
             ]

@@ -34,6 +34,7 @@ def drift(
     split: float | None,
     agent: str | None,
     redis: str | None,
+    namespace: str | None,
     as_json: bool,
     **selection: Any,
 ) -> None:
@@ -52,7 +53,7 @@ def drift(
         raise UsageError("periods have no names; give --split TIME alone")
     if split is not None and by not in (None, "period"):
         raise UsageError("--split is for --by period")
-    with open_log(redis) as log:
+    with open_log(redis, namespace) as log:
         events = selected_events(log, log.calls, "Reading", selection)
         runs = Reader(by_agent=by == "agent", agent=agent).read(events)
     sets = choose(runs, by, names, split)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from checkvalve.cli.options import duration, json_option, option
+from checkvalve.cli.options import duration, json_option, namespace_option, option
 from checkvalve.cli.output import print_json, say
 from checkvalve.cli.policies import checked_name, report_written
 from checkvalve.core.errors import CheckvalveError, UsageError
@@ -43,6 +43,7 @@ _redis_option = option("--redis", metavar="URL", help="Read the log there, with 
 @click.option("--name", callback=checked_name, help="The API's name, if there is only one.")
 @click.option("--out", default="drafts", metavar="FOLDER", help="Where to write. Default: drafts.")
 @_redis_option
+@namespace_option
 @json_option
 def learn(
     files: tuple[str, ...],
@@ -54,6 +55,7 @@ def learn(
     name: str | None,
     out: str,
     redis: str | None,
+    namespace: str | None,
     as_json: bool,
 ) -> None:
     """Draft policies from the log, or from HAR or mitmproxy flow FILES. Never overwrites a file."""
@@ -68,7 +70,7 @@ def learn(
         if files:
             traffic: Any = itertools.chain.from_iterable(map(from_file, files))
         else:
-            log = stack.enter_context(open_log(redis))
+            log = stack.enter_context(open_log(redis, namespace))
             traffic = from_log(log.calls(run, since and time.time() - since))
         wanted = (
             seen
@@ -120,15 +122,21 @@ def _usual_bases() -> dict[str, list["BaseUrl"]]:
     "--examples", type=click.IntRange(0), default=3, metavar="N", help="For each rule. Default: 3."
 )
 @_redis_option
+@namespace_option
 @json_option
 def shadow(
-    run: str | None, since: float | None, examples: int, redis: str | None, as_json: bool
+    run: str | None,
+    since: float | None,
+    examples: int,
+    redis: str | None,
+    namespace: str | None,
+    as_json: bool,
 ) -> None:
     """Report what shadow mode let through that the policy would have stopped."""
     from checkvalve.authoring.learn.shadow import shadow_report
     from checkvalve.history.source import open_log
 
-    with open_log(redis) as log:
+    with open_log(redis, namespace) as log:
         report = shadow_report(log.calls(run, since and time.time() - since), examples)
     if as_json:
         print_json(report)

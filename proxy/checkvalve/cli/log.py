@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from checkvalve.cli.options import F, json_option
+from checkvalve.cli.options import F, json_option, namespace_option
 from checkvalve.cli.output import print_json, say
 from checkvalve.core.values import compact, parse_duration
 
@@ -45,6 +45,7 @@ def _parse_moment(text: str) -> float:
 
 def selection_options(command: F) -> F:
     for add in (
+        namespace_option,
         redis_option,
         click.option("--until", type=moment, metavar="TIME", help="Only before this time."),
         click.option(
@@ -102,11 +103,11 @@ def log_group() -> None:
 @log_group.command()
 @selection_options
 @click.option("--json", is_flag=True, expose_value=False, help="Changes nothing: it is JSON.")
-def export(redis: str | None, **selection: Any) -> None:
+def export(redis: str | None, namespace: str | None, **selection: Any) -> None:
     """Print events as JSON Lines, the oldest first."""
     from checkvalve.history.source import open_log
 
-    with open_log(redis) as log:
+    with open_log(redis, namespace) as log:
         # Lines that run down the screen show their own progress.
         events = selected_events(
             log, log.export, "Exporting", selection, bar=not sys.stdout.isatty()
@@ -120,12 +121,13 @@ def export(redis: str | None, **selection: Any) -> None:
 @log_group.command()
 @click.option("--head", default="", help="An earlier check's head, which the chain must have.")
 @redis_option
+@namespace_option
 @json_option
-def verify(head: str, redis: str | None, as_json: bool) -> None:
+def verify(head: str, redis: str | None, namespace: str | None, as_json: bool) -> None:
     """Find events that were edited, removed, reordered or added. Exits 1 if there are any."""
     from checkvalve.history.source import open_log
 
-    with open_log(redis) as log, progress("Verifying", log.size) as show:
+    with open_log(redis, namespace) as log, progress("Verifying", log.size) as show:
         for result in log.verify(head):
             show(result["events"])
     if as_json:

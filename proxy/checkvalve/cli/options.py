@@ -60,6 +60,17 @@ def webhook(text: str) -> str:
     raise ValueError("it must be an http:// or https:// URL, in ASCII and with no spaces")
 
 
+def namespace_name(text: str) -> str:
+    """It becomes part of a hash tag, and of the patterns in an ACL."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", text := text.strip()):
+        raise ValueError("write 1 to 64 letters, digits, - _ or ., the first a letter or digit")
+    return text
+
+
+namespace_option = option(
+    "--namespace", type=namespace_name, metavar="NAME", help="A separate set of keys in that Redis."
+)
+
 _SERVER_OPTIONS: list[Callable[[Any], Any]] = [
     option(
         "--policies", multiple=True, type=click.Path(), help="A policy file or folder. Repeatable."
@@ -79,6 +90,7 @@ _SERVER_OPTIONS: list[Callable[[Any], Any]] = [
         help="Reach every upstream through this proxy; env follows HTTPS_PROXY and NO_PROXY.",
     ),
     option("--redis", metavar="URL", help="Keep state in Redis. Default: a SQLite file."),
+    namespace_option,
     option("--host", metavar="ADDRESS", help="Where to listen. Default: 127.0.0.1."),
     *(
         option(

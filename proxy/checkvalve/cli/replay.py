@@ -36,6 +36,7 @@ def replay(
     policies: tuple[str, ...],
     packs: tuple[str, ...],
     redis: str | None,
+    namespace: str | None,
     as_json: bool,
     **selection: Any,
 ) -> None:
@@ -48,7 +49,7 @@ def replay(
 
     again = Replay(load(read_sources(policies, packs), environ=_AnyVariable()))
     with (
-        open_log(redis) as log,
+        open_log(redis, namespace) as log,
         contextlib.closing(selected_events(log, log.calls, "Replaying", selection)) as events,
     ):
         opening = (_write_json if as_json else _write_lines)(again.changes(events))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from checkvalve.cli.options import json_option, option
+from checkvalve.cli.options import json_option, namespace_option, option
 from checkvalve.cli.output import print_json, say
 from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.policy.sources import Source, pack_file, read_sources
@@ -27,6 +27,7 @@ from checkvalve.policy.sources import Source, pack_file, read_sources
     "--from-call", metavar="ID", help="Print a recorded call as a test of the policies in PATHS."
 )
 @option("--redis", metavar="URL", help="Where its log is, if no server is up.")
+@namespace_option
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of test files.")
 @json_option
 def test(
@@ -40,6 +41,7 @@ def test(
     verbose: bool,
     from_call: str | None,
     redis: str | None,
+    namespace: str | None,
     schema: bool,
     as_json: bool,
 ) -> None:
@@ -52,7 +54,7 @@ def test(
         click.echo(schema_text(), nl=False)
         return
     if from_call is not None:
-        _export(from_call, read_sources([*paths, *policies], packs), redis, as_json)
+        _export(from_call, read_sources([*paths, *policies], packs), redis, namespace, as_json)
         return
     if not paths and not packs:
         raise UsageError("give a folder or a test file, such as: checkvalve test policies")
@@ -73,7 +75,9 @@ def test(
     sys.exit(0 if ok else 1)
 
 
-def _export(call_id: str, sources: list[Source], redis: str | None, as_json: bool) -> None:
+def _export(
+    call_id: str, sources: list[Source], redis: str | None, namespace: str | None, as_json: bool
+) -> None:
     from checkvalve.authoring.testing.export import as_test
     from checkvalve.authoring.testing.policies import load_offline
     from checkvalve.authoring.testing.recorded import find_call
@@ -83,7 +87,7 @@ def _export(call_id: str, sources: list[Source], redis: str | None, as_json: boo
     if not sources:
         raise UsageError("also name the policies, such as: checkvalve test policies --from-call ID")
     policy = load_offline(sources, {})
-    with open_log(redis) as log:
+    with open_log(redis, namespace) as log:
         call = find_call(call_id, log.calls)
     text = as_test(policy, call)
     report = run_scripts([Source("the test", text.encode())], sources)

@@ -20,7 +20,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from checkvalve.admin_client import AdminClient, NoServer
-from checkvalve.core.errors import CheckvalveError, StoreError
+from checkvalve.core.errors import CheckvalveError, StoreError, UsageError
 from checkvalve.eventlog.events import CallEvent, from_json
 from checkvalve.history.calls import Traced
 from checkvalve.home import Home
@@ -144,11 +144,11 @@ def _find_server(*, local: bool) -> AdminClient | None:
     return None
 
 
-def _find_store(redis: str | None, home: Home) -> "SqliteStore | RedisStore":
+def _find_store(redis: str | None, namespace: str | None, home: Home) -> "SqliteStore | RedisStore":
     if redis:
         from checkvalve.store.redis import RedisStore
 
-        return RedisStore(redis, math.inf)
+        return RedisStore(redis, math.inf, namespace)
     if not home.database.exists():
         raise CheckvalveError(
             f"no server is up, and there is no log in {home.path}; if it is in Redis, give --redis"
@@ -159,14 +159,16 @@ def _find_store(redis: str | None, home: Home) -> "SqliteStore | RedisStore":
 
 
 @contextlib.contextmanager
-def open_log(redis: str | None = None) -> Iterator[Log]:
+def open_log(redis: str | None = None, namespace: str | None = None) -> Iterator[Log]:
     """The first there is of: CHECKVALVE_ADMIN_URL, Redis, a local server, the SQLite file."""
     home = Home()
     redis = redis or os.environ.get("CHECKVALVE_REDIS")
+    if namespace and not redis and not os.environ.get("CHECKVALVE_ADMIN_URL"):
+        raise UsageError("--namespace needs --redis")
     if client := _find_server(local=not redis):
         yield _ServerLog(client)
         return
-    store = _find_store(redis, home)
+    store = _find_store(redis, namespace, home)
     with asyncio.Runner() as runner:
         runner.run(store.open_to_read())
         try:
