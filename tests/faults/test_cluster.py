@@ -123,12 +123,15 @@ async def test_each_namespace_lives_on_one_shard(cluster):
 
 async def test_a_planned_failover_is_followed_with_no_error(cluster):
     for server in cluster.servers:
-        url = add_user(server, "+wait", "+role", "+cluster|slots", "+cluster|nodes")
+        url = add_user(server, "+wait", "+role", "+cluster|slots", "+cluster|nodes", "+scan")
     async with opened(url.replace("redis:", "redis+cluster:")) as store:
         await store.commit([Add("n", 1, 60)])
+        await store._batcher.submit(("SCAN", 0))
         await asyncio.to_thread(cluster.fail_over)
         await store.commit([Add("n", 1, 60)])
         assert await value(store, "n") == b"2"
+        with pytest.raises(StoreError, match="while its keys were being listed"):
+            await store._batcher.submit(("SCAN", 1))
 
 
 async def test_a_commit_fails_unless_every_replica_has_it(cluster):
@@ -157,9 +160,13 @@ async def test_a_namespace_is_unavailable_while_it_is_resharded_and_then_whole(c
         command(source, "SETSLOT", slot, "MIGRATING", to)
         for count in (1, 100):
             move(count)
-            for work in (store.read(["a", "b", "c"]), store.commit([Put("c", b"c")])):
+            for work in (
+                lambda: store.read(["a", "b", "c"]),
+                lambda: store.commit([Put("c", b"c")]),
+                lambda: store._batcher.submit(("SCAN", 0)),
+            ):
                 with pytest.raises(StoreError, match="moving the namespace"):
-                    await work
+                    await work()
         for server in (target, source):
             command(server, "SETSLOT", slot, "NODE", to)
         assert [await value(store, key) for key in "abc"] == [b"a", b"b", None]

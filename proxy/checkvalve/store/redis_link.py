@@ -28,6 +28,7 @@ from checkvalve.store.base import TIMEOUT
 
 _REPLICA_WAIT_MS = 2000
 _SECOND_CHANCE = 0.5  # for a Redis that has already been silent for a whole TIMEOUT
+_MUST_LAST = {"EVALSHA", "XADD", "DEL"}  # commits, and what a restore writes
 
 Command = tuple[Any, ...]
 
@@ -62,7 +63,10 @@ class _NoneRan(RedisError):
 
 
 class Link:
-    def __init__(self, target: Target, script: bytes, on_loss: Callable[[], None]) -> None:
+    def __init__(
+        self, target: Target, prefix: str, script: bytes, on_loss: Callable[[], None]
+    ) -> None:
+        self._no_key = prefix + "nothing"
         self._target = target
         self._script = script
         self._on_loss = on_loss
@@ -70,6 +74,7 @@ class Link:
         self._connection: AbstractConnection | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._silent = False
+        self._has_scanned = False  # on this connection
         self._replicas = 0  # lowered only on a new connection, which finds the primary anew
         self._first_offset: int | None = None  # of replication, on this connection
         self._clock_offset = 0.0
@@ -125,14 +130,19 @@ class Link:
         self._connection, self._pool = connection, pool
 
     async def _hang_up(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._connection, self._has_scanned = self._connection, None, False
         if connection:
             await _discard(connection, self._pool)
 
     async def _converse(self, commands: list[Command]) -> list[Any]:
         connection = self._connection or await self._reconnect()
         extras: list[Command] = [("TIME",)]
-        needed = self._replicas if any(c[0] == "EVALSHA" for c in commands) else 0
+        verbs = {command[0] for command in commands}
+        if "SCAN" in verbs:
+            self._check_cursors(commands)
+            # SCAN names no key, so a node that has lost the namespace would just list too few.
+            extras.append(("GET", self._no_key))
+        needed = self._replicas if verbs & _MUST_LAST else 0
         if needed:
             extras.append(("WAIT", needed, _REPLICA_WAIT_MS))
         if self._target.replicas is None:
@@ -144,6 +154,10 @@ class Link:
         results = await self._results(connection, len(commands))
         seconds, micros = await connection.read_response()
         self._set_clock(int(seconds) + int(micros) / 1e6, asked_at)
+        if "SCAN" in verbs:
+            (answer,) = await self._results(connection, 1, may_resend=False)
+            if isinstance(answer, StoreError):
+                raise RedisError(str(answer))
         if needed and (confirmed := await connection.read_response()) < needed:
             raise RedisError(
                 f"too few Redis replicas confirmed the write: {confirmed} of {needed} "
@@ -153,7 +167,15 @@ class Link:
             self._count_replicas(await connection.read_response())
         return results
 
-    async def _results(self, connection: AbstractConnection, count: int) -> list[Any]:
+    def _check_cursors(self, commands: list[Command]) -> None:
+        """On another node, or after a restart, a cursor would skip keys."""
+        if not self._has_scanned and any(c[0] == "SCAN" and int(c[1]) for c in commands):
+            raise RedisError("the connection to Redis changed while its keys were being listed")
+        self._has_scanned = True
+
+    async def _results(
+        self, connection: AbstractConnection, count: int, *, may_resend: bool = True
+    ) -> list[Any]:
         results: list[Any] = []
         moves: list[MovedError] = []
         for _ in range(count):
@@ -171,7 +193,9 @@ class Link:
         if moves:
             self._target.follow(moves[-1])
             # What did run cannot be confirmed any more, and must not run again.
-            raise (RedisError if results else _NoneRan)("the namespace has moved to another node")
+            raise (_NoneRan if may_resend and not results else RedisError)(
+                "the namespace has moved to another node"
+            )
         return results
 
     def _count_replicas(self, role: list[Any]) -> None:
