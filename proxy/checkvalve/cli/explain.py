@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from checkvalve.authoring.explain.given import Given
     from checkvalve.authoring.explain.steps import Explanation
     from checkvalve.policy.model import Policy
+    from checkvalve.policy.origins.tracing import Piece
 
 _DEEPEST = 100
 # These change nothing in the request that a policy sees.
@@ -131,6 +132,9 @@ def _curl_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--workflow", multiple=True, metavar="NAME=STATE", help="Where its machine stands.")
 @click.option("--remember", multiple=True, metavar="NAME=VALUE", help="For flow and run.memory.")
 @click.option("--label", multiple=True, metavar="NAME=VALUE", help="A label of the run.")
+@click.option("--user-says", multiple=True, metavar="TEXT", help="For came_from; or @FILE.")
+@click.option("--system-says", multiple=True, metavar="TEXT", help="Likewise, the system prompt.")
+@click.option("--result", multiple=True, metavar="TOOL=TEXT", help="Likewise, what a tool gave.")
 @json_option
 def explain(*, as_json: bool, **options: Any) -> None:
     """Show each step of the decision on one call, without sending it.
@@ -194,6 +198,24 @@ def _pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
+def _conversation(options: dict[str, Any]) -> list["Piece"]:
+    from checkvalve.authoring.explain.curl import text_or_file
+    from checkvalve.engine.conversations import heard
+
+    def read(given: str) -> str:
+        try:
+            return text_or_file(given).decode("utf-8-sig")
+        except UnicodeError:
+            raise UsageError(f"{given[:80]} is not UTF-8 text") from None
+
+    results = (pair for given in options["result"] for pair in _pairs("--result", [given]).items())
+    return [
+        *(heard.message("system", read(said)) for said in options["system_says"]),
+        *(heard.message("user", read(said)) for said in options["user_says"]),
+        *(heard.result(tool, read(gave)) for tool, gave in results),
+    ]
+
+
 def _given(options: dict[str, Any], policy: "Policy") -> "Given":
     from checkvalve.authoring.explain.curl import text_or_file
     from checkvalve.authoring.explain.given import Given
@@ -203,7 +225,7 @@ def _given(options: dict[str, Any], policy: "Policy") -> "Given":
 
     flags = ("state", "used", "workflow", "remember", "label")
     state, used, workflows, remember, labels = (_pairs(f"--{n}", options[n]) for n in flags)
-    given = Given(workflows=workflows, labels=labels)
+    given = Given(workflows=workflows, labels=labels, conversation=_conversation(options))
     entries = {n for api in policy.apis.values() for a in api.actions.values() for n in a.state}
     for name, value in state.items():
         if name not in entries and "(" not in name:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from checkvalve.core.origins import Origins
+
 MachineId = tuple[str, str]  # the workflow's name, and the entity's key
 
 
@@ -158,6 +160,7 @@ class Facts:
     blind_writes: int = 0  # by the run, since it last read a resource
     unapproved_model: str = ""
     etags: dict[Ref, str] = field(default_factory=dict)  # empty text for a resource that has none
+    origins: Origins | None = None  # if an expression asks where a value came from
 
 
 @dataclass(slots=True)

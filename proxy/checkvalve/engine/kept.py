@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from checkvalve.core.http import Headers, Request
 from checkvalve.core.links import Link
+from checkvalve.core.origins import Origin
 from checkvalve.core.verdicts import Machine, MachineId, Ref
 from checkvalve.engine.context import Context
 from checkvalve.engine.stages import Judged
@@ -34,6 +35,7 @@ class Kept(Struct):
     callers_run: str = ""  # see `Account.run`
     memory_from: str = ""
     link: Link | None = None
+    origins: list[Origin] = []
 
     @property
     def when_held(self) -> dict[Ref, Watched]:
@@ -67,6 +69,7 @@ def keep(
         callers_run=plan.account.run,
         memory_from=plan.call.memory_from,
         link=plan.call.link,
+        origins=plan.facts.origins.answers if plan.facts.origins else [],
     )
     tx.keep_while_open(ctx.vault.put(keys.request(plan.call.id), kept, body=body or b""))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from checkvalve.core.verdicts import Decision, Facts, Finding, Ref
 from checkvalve.engine.context import Context
+from checkvalve.engine.conversations import origins
 from checkvalve.engine.guards import (
     beliefs,
     duplicates,
@@ -72,6 +73,7 @@ class LiveFacts:
                 )
                 for call in matched.calls:
                     call.run_facts = known
+        self.facts.origins = await origins.tracer(ctx, matched)
         self.facts.unapproved_model = models.unapproved(matched, stored)
         self.facts.blind_writes = 0 if self._claim.is_resend else reground.blind_writes(stored, run)
 

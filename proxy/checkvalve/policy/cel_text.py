@@ -19,6 +19,7 @@ _CHAIN_IN_CODE = re.compile(rf"//[^\n]*|[bB]?(?:{_STRING})|{_CHAIN.pattern}", re
 _CONSTANT = re.compile(
     rf"//[^\n]*|[bB]?(?:{_STRING})|constants\.(?P<name>\w+)|(?:\.\??)?\w+", re.DOTALL
 )
+_TOKEN = re.compile(rf"//[^\n]*|[bB]?(?:{_STRING})|\w+|\S", re.DOTALL)
 _NULL_CHECK = re.compile(r"(?<=\w)(?=\s*[!=]=\s*null\b)")
 _ARGUMENT = re.compile(r"args\.(\w+)|args\.\?(\w+)\.orValue\([\w.]+\)")
 _THRESHOLD = re.compile(r"((?:args|vars)(?:\.\w+)+) *([<>])=? *([0-9]+(?:\.[0-9]+)?)")
@@ -68,6 +69,23 @@ def _literal(value: Any) -> str:
         pairs = (f"{_literal(key)}: {text}" for key, text in zip(value, texts, strict=True))
         return f"{{{', '.join(pairs)}}}"
     return json.dumps(value, ensure_ascii=False)
+
+
+def arguments_of(function: str, source: str) -> Iterator[list[str]]:
+    """Of each call of the function, in an expression that has compiled."""
+    brackets: list[tuple[str, list[int]]] = []  # the word before each, and where its parts begin
+    before = ""
+    for token in _TOKEN.finditer(source):
+        if token[0] in ("(", "[", "{"):
+            brackets.append((before, [token.end()]))
+        elif token[0] == ",":
+            brackets[-1][1].append(token.end())
+        elif token[0] in (")", "]", "}"):
+            name, starts = brackets.pop()
+            if name == function:
+                ends = [*starts[1:], token.end()]
+                yield [source[start : end - 1] for start, end in zip(starts, ends, strict=True)]
+        before = token[0]
 
 
 def chains(tree: Reads) -> Iterator[Chain]:

@@ -10,6 +10,7 @@ from checkvalve.policy import functions
 from checkvalve.policy.checks import Expectation
 from checkvalve.policy.document import Document, Mistake, Path
 from checkvalve.policy.expressions import REQUEST_NAMES, CompileError, Expression, Language
+from checkvalve.policy.origins import asking, sources
 from checkvalve.policy.requests import ResourceRead
 from checkvalve.policy.rules import Rule
 from checkvalve.policy.shape import suggestion
@@ -99,6 +100,7 @@ class ExpressionCompiler:
             self._note_compile_error(path, source, error, language)
             return language.compile("false")
         self._check_fields(path, expression, fields or {})
+        self._check_origins(path, expression, language.names)
         return expression
 
     def expressions(
@@ -116,6 +118,7 @@ class ExpressionCompiler:
             return Template(())
         for expression in template.expressions:
             self._check_fields(path, expression, fields)
+            self._check_origins(path, expression, names)
         return template
 
     def _note_compile_error(
@@ -157,6 +160,17 @@ class ExpressionCompiler:
         for name in expression.reads.get("headers") or ():
             if name != name.lower():
                 self.note(path, f"headers has no {name!r}", f"Write it as {name.lower()!r}.")
+
+    def _check_origins(self, path: Path, expression: Expression, names: Sequence[str]) -> None:
+        if not expression.asks_origins:
+            return
+        if "vars" not in names or "response" in names or "reconcile" in path[2:]:
+            self.note(path, asking.ONLY_IN, "Work it out under vars, or in a rule.")
+        for written in asking.written_sources(expression.source):
+            try:
+                sources.check(written)
+            except ValueError as error:
+                self.note(path, str(error), "An example is ['user', 'get_contacts.email'].")
 
     def rule(
         self, path: Path, entry: dict[str, Any], fields: Fields, names: tuple[str, ...] = DECIDING

@@ -11,6 +11,7 @@ from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Decision, Facts, Finding, Fired, Refusal, Share, Step, Verdict
 from checkvalve.policy.expressions import FAILURES, Failed, key_text
 from checkvalve.policy.model import Policy
+from checkvalve.policy.origins import asking
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.rules import Rule
 from checkvalve.policy.staleness import why_stale
@@ -69,6 +70,8 @@ class _Deciding:
         states = [facts.state, *(facts.other_states or [{}] * (len(readings) - 1))]
         for call, state in zip(readings, states, strict=True):
             decision.scopes.append({**call.scope(), "state": state, "vars": {}})
+            if facts.origins is not None:
+                decision.scopes[-1][asking.IN_SCOPE] = facts.origins
             self._apply_action(call, decision.scopes[-1])
         self._name_counters_and_machines()
         if decision.needs_more:

@@ -18,6 +18,7 @@ from checkvalve.core.errors import Unreadable
 from checkvalve.core.values import Repeated, as_text, canonical
 from checkvalve.policy import cel_text, functions, mixed_types
 from checkvalve.policy.cel_text import Reads
+from checkvalve.policy.origins import asking
 
 REQUEST_NAMES = ("args", "path", "query", "body", "headers")
 
@@ -111,6 +112,7 @@ class Expression:
         self.reads = cel_text.reads(source, language.names)
         # Also what only seems to be named, inside a string: a field left out would read as absent.
         self._given = cel_text.reads(source, self.reads, also_in_strings=True)
+        self.asks_origins = asking.is_asked_in(source)
         self._program = program
         self._longest = _longest_mapped() if _BUILDS_LISTS.search(source) else 0
 
@@ -133,6 +135,14 @@ class Expression:
 
     def value(self, scope: Scope) -> Any:
         """The result as JSON data. Raises Unreadable where the agent's input is at fault."""
+        if not self.asks_origins:
+            return self._value(scope)
+        if asking.IN_SCOPE not in scope:
+            raise self.failure(asking.ONLY_IN)
+        with asking.answered_by(scope[asking.IN_SCOPE]):
+            return self._value(scope)
+
+    def _value(self, scope: Scope) -> Any:
         data = {}
         for name, wanted in self._given.items():
             try:

@@ -14,6 +14,8 @@ from typing import Any
 from cel_expr_python import cel
 
 from checkvalve.core.verdicts import Ref
+from checkvalve.policy.origins.asking import came_from
+from checkvalve.policy.origins.links import links
 
 MOST_PARAMS = 6
 _LONGEST_JSON = 256 * 1024
@@ -87,6 +89,8 @@ def helpers() -> list[cel.FunctionDecl]:
         _declare("sum", [[_T.LIST]], _sum),
         _declare("coalesce", itertools.product(_JSON_TYPES, repeat=2), _coalesce),
         _declare("pick", [[_T.MAP, _T.LIST]], _pick),
+        _declare("came_from", itertools.product(_JSON_TYPES, [_T.LIST]), came_from),
+        _declare("links", itertools.product(_JSON_TYPES), links),
         _declare("base64.decode", [[_T.STRING]], _from_base64),
         _declare("json.decode", [[_T.STRING]], _from_json),
     ]

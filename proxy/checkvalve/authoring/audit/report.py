@@ -84,6 +84,16 @@ def audit(sources: Sequence[Source], waivers: Sequence[WaiverView] | None = None
         )
     if reads:
         assumes.append(f"These change nothing, as the policy calls them reads: {', '.join(reads)}.")
+    actions = ((api, action) for api in policy.apis.values() for action in api.actions.values())
+    if tracing := [
+        f"{api.name}.{action.name}"
+        for api, action in actions
+        if any(expression.asks_origins for expression in action.expressions)
+    ]:
+        assumes.append(
+            "`came_from` is no bound, as a value with a source can be used any number of times. It "
+            f"guards these only if outsiders cannot fill the sources: {', '.join(tracing)}."
+        )
     if waivers is None:
         assumes.append("No waiver is in force. --waivers counts those that are.")
     assumes.append("The server is not in --shadow, and agents cannot reach the APIs around it.")

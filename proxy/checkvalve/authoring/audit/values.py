@@ -12,6 +12,7 @@ from checkvalve.policy.model import Action
 from checkvalve.policy.rules import Rule
 
 AGENT = "agent"
+_ORIGINS = ("the conversation",)
 _AMOUNT = re.compile(r"amount|total|price|cents|quantity", re.IGNORECASE)
 
 
@@ -26,7 +27,8 @@ class Values:
 
     def inputs(self, expression: Expression) -> set[Chain]:
         read = (chain for part in self._closure(expression) for chain in chains(part.reads))
-        return {chain for chain in read if chain[0] != "vars"}
+        asks = any(part.asks_origins for part in self._closure(expression))
+        return {chain for chain in read if chain[0] != "vars"} | ({_ORIGINS} if asks else set())
 
     def constant(self, expression: Expression) -> Any:
         """Its value if that is the same for every call, or else ABSENT."""

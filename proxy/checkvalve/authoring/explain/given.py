@@ -19,6 +19,7 @@ from checkvalve.engine.request.routing import find_route
 from checkvalve.engine.stages import Judged, Matched
 from checkvalve.engine.upstream.own_requests import Access
 from checkvalve.policy.model import Policy
+from checkvalve.policy.origins.tracing import Conversation, Piece, Tracer
 from checkvalve.policy.trace import Trace
 
 
@@ -31,6 +32,7 @@ class Given:
     workflows: dict[str, str] = field(default_factory=dict)
     remembered: dict[str, Any] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
+    conversation: list[Piece] = field(default_factory=list)  # for `came_from`
 
 
 class NeedsState(Exception):
@@ -71,6 +73,8 @@ class GivenFacts:
         return [ref and self.facts.fetched[ref] for ref in refs]
 
     async def run(self) -> None:
+        pieces = self._given.conversation
+        self.facts.origins = Tracer(Conversation(pieces) if pieces else None)
         for ref, value in self.facts.fetched.items() if self._matched.is_write else ():
             watched = self._matched.policy.resource(ref).watched(value)
             self.facts.beliefs[ref] = Belief(watched, self.facts.now, self._matched.call.id)

@@ -15,10 +15,12 @@ from checkvalve.core.verdicts import Verdict
 from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.request.routing import Unguarded
 from checkvalve.engine.stages import Judged
+from checkvalve.eventlog.origins import redacted
 from checkvalve.policy.cel_text import chains
 from checkvalve.policy.expressions import Expression, Failed
 from checkvalve.policy.limits import number
 from checkvalve.policy.model import Policy
+from checkvalve.policy.origins import words
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.trace import RuleTried, StateRead, StepTried, Trace, VarSet
 
@@ -100,6 +102,7 @@ class _Explainer:
                 "not known",
                 stops=True,
             )
+        yield from self._origins()
         yield from self._counted()
         yield from map(self._traced, [] if first_step is None else self._trace[first_step:])
         yield from self._grounding()
@@ -178,6 +181,14 @@ class _Explainer:
                 return Step(
                     "workflow", text, closed or "open", stops=bool(closed) and not has_moved
                 )
+
+    def _origins(self) -> Iterator[Step]:
+        asked = self._judged.facts.origins
+        for each in words.to_show(redacted(asked.answers if asked else (), self._redactor)):
+            seen = words.where(each)
+            if each.gap == "conversation":
+                seen = "in no conversation; give one with --user-says, --system-says or --result"
+            yield Step("seen", shown(each.value, 400), seen, stops=not each.came)
 
     def _counted(self) -> Iterator[Step]:
         judged = self._judged

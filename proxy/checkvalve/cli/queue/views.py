@@ -96,6 +96,7 @@ def item_sheet(item: Item, *, with_commands: bool = True) -> Group:
         else [],
         "Why": [text(line, "yellow") for line in (item["reason"], item["evidence"]) if line],
         "Call": _call(item),
+        "Seen": _origins(item),
         "Agent says": _cause(item),
         "Would": _change(item) if item["state"] in ("held", "approved") else [],
         "No undo": [text(item["irreversible"])] if item.get("irreversible") else [],
@@ -139,6 +140,13 @@ def _call(item: Item) -> list[Text]:
     ]
     return lines + [
         text(f"  {name}: {value}", "dim") for name, value in item.get("notable_headers", ())
+    ]
+
+
+def _origins(item: Item) -> list[Text]:
+    return [
+        text(f"{shown(each['value'], 400)}: {each['seen']}", "dim" if each["came"] else "red")
+        for each in item.get("origins", ())
     ]
 
 

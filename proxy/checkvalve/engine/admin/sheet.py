@@ -22,8 +22,10 @@ from checkvalve.engine.admin.views import (
     PlannedStep,
     ResourceNow,
     Sheet,
+    ValueSeen,
 )
 from checkvalve.engine.context import Context
+from checkvalve.engine.conversations import origins
 from checkvalve.engine.guards import freezes, limits, state, workflows
 from checkvalve.engine.holds.lifecycle import PARTLY_APPROVED
 from checkvalve.engine.kept import Kept
@@ -33,9 +35,11 @@ from checkvalve.engine.state import keys
 from checkvalve.engine.state.records import Record
 from checkvalve.engine.state.runs import events_of
 from checkvalve.eventlog.events import CallEvent, LoggedLink
+from checkvalve.eventlog.origins import redacted
 from checkvalve.masking.masker import MASK
 from checkvalve.policy.decide import decide
 from checkvalve.policy.expressions import FAILURES
+from checkvalve.policy.origins import words
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.staleness import changes
 from checkvalve.wire.jsontext import Rounded
@@ -71,6 +75,12 @@ async def sheet_of(ctx: Context, record: Record) -> Sheet:
     if cause := kept.link and kept.link.cause:
         own = redactor.seeing(Payload(request, ctx.bounds).display())
         sheet.cause = Cause(own.text(cause.user), own.text(cause.said), cause.proposal)
+    if kept.origins:
+        own = redactor.seeing([Payload(request, ctx.bounds).display(), kept.state])
+        sheet.origins = [
+            ValueSeen(each.value, each.sources, each.came, words.where(each))
+            for each in words.to_show(redacted(kept.origins, own))
+        ]
     if MASK not in record.url.partition("?")[0]:  # else the policy that masked it may be gone
         sheet.url = redactor.url(request.origin + request.target, clip=False)
     sheet.headers = redactor.headers(request.headers.items())
@@ -160,6 +170,7 @@ async def _add_plan(ctx: Context, sheet: Sheet, judged: Judged, kept: Kept) -> N
     if kept.policy != policy.hash:
         if sheet.state_error:
             facts.state = kept.state
+        facts.origins = await origins.tracer(ctx, judged)
         decision = decide(policy, judged.call, facts)
         if decision.needs_more:
             stood = facts.machines = await workflows.load(ctx, decision.machines)

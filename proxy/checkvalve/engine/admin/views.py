@@ -139,6 +139,15 @@ class PlannedShare(Shape):
     adds: float | None
 
 
+class ValueSeen(Shape):
+    """What `came_from` found when the call was judged."""
+
+    value: Any
+    sources: list[str]
+    came: bool  # from one of them
+    seen: str
+
+
 class Sheet(PastItem):
     """One call in full, with the state as it is now, and what the call would do."""
 
@@ -148,6 +157,7 @@ class Sheet(PastItem):
     cannot_approve: str | None = None  # why whoever asks may not
     link: LoggedLink | None = None
     cause: Cause | None = None  # the agent's own words
+    origins: list[ValueSeen] = field(default_factory=list)
     rounded: list[str] = field(
         default_factory=list
     )  # arguments with more digits than the rules could see

@@ -9,5 +9,5 @@ then, and a call to any other API is *linked* to the open proposal that caused i
     any other call       `linking` finds its proposal by the rules in `fitting`,
                          and `outcomes` stores what came of it for the next turn
 
-`stored` has all that is kept.
+`stored` has what is kept for this. `origins` keeps more if a policy asks where a value came from.
 """

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.http import Bounds, Request
 from checkvalve.engine.context import Context
-from checkvalve.engine.conversations import brief, outcomes, stored, threads
+from checkvalve.engine.conversations import brief, origins, outcomes, stored, threads
 from checkvalve.engine.conversations.stored import Sender, Turn
 from checkvalve.store.base import Op
 from checkvalve.wire.compression import decompress, too_large
@@ -87,6 +87,9 @@ async def ask(
         for name in (*(stored.open_key(parent.id, slot) for slot in slots), *done):
             ops += stored.unlisted(sender.open_index, name)
         ops += await outcomes.beliefs_shown(ctx, parent, came.values(), transcript)
+    if origins.are_asked(ctx.policy):
+        with reading(form, "request"):
+            ops += await origins.keep(ctx, sender, turn, parent, transcript, is_large=is_large)
     if ctx.dividing.brief:
         turn.told, notes = await brief.notes(ctx, parent, came.values(), transcript)
         if notes:

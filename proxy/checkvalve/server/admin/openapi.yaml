@@ -965,6 +965,10 @@ components:
         cannot_approve: {type: string, description: Why whoever asks may not approve it now}
         link: {type: object, description: "Under --conversations, how it was tied to a proposal"}
         cause: {type: object, description: "The agent's words: `user`, `said` and `proposal`"}
+        origins:
+          type: array
+          items: {type: object}
+          description: "What `came_from` found: each `value`, its `sources`, whether it `came` from one, and where it was `seen`"
         rounded: {type: array, items: {type: string}, description: Arguments that the rules saw rounded}
         plan_error: {type: string, description: The policy has changed and would refuse it}
         irreversible: {type: [string, "null"]}

@@ -50,8 +50,14 @@ export function sheet(item, buttons) {
     needs(item),
     isOpen && section("It would", item.plan_error && el("p.note.bad", item.plan_error), change(item)),
     el("div.columns", section("The call", request(item)), section("State now", state(item))),
+    section("Where its values were seen", origins(item)),
     section("Why, in the agent's words", cause(item)),
     section("Before it, in this run", item.recent.length > 0 && table(null, item.recent.map(earlier))));
+}
+
+function origins({ origins = [] }) {
+  return origins.length > 0 && table(null, origins.map(({ value, seen, came }) =>
+    [el("code", json(value)), came ? el("span.muted", seen) : el("strong", seen)]));
 }
 
 function cause({ link, cause }) {
