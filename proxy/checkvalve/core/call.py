@@ -27,6 +27,7 @@ class Caller:
     address: str = ""
     request: str = ""  # the shim's name for the request that the agent's server is working on
     is_derived: bool = False  # the run is a child that a header has made
+    link: Link | None = None  # of a proposal, for which Checkvalve itself is the caller
 
     def check(self) -> None:
         for kind, name in (("agent", self.agent), ("run", self.run)):

@@ -60,7 +60,7 @@ class Link(Struct, omit_defaults=True):
     """Under `--conversations`, every call but a model's has one."""
 
     callers_run: str
-    by: str = "none"  # or id, request, trace, values, reply, ambiguous, crowded
+    by: str = "none"  # or proposal, id, request, trace, values, reply, ambiguous, crowded
     fits: list[Fit] = []
     cause: Cause | None = None
     proposal: Proposed | None = None  # if exactly one fits; not redacted

@@ -39,7 +39,7 @@ class Engine:
         started, observed = ctx.store.now(), Observed(client)
         try:
             with ctx.one_policy():
-                await pipeline.handle(ctx, request, caller, observed, websocket)
+                await pipeline.handle(ctx, request, caller, observed, websocket, self.handle)
         finally:
             answer = observed.record, observed.verdict, observed.status
             handled = Handled(request.headers, *answer, started, ctx.store.now())

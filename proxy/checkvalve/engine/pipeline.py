@@ -27,7 +27,8 @@ from checkvalve.engine.holds.lifecycle import hold
 from checkvalve.engine.live_facts import LiveFacts
 from checkvalve.engine.observing import Observed
 from checkvalve.engine.ports import Client, NotSent
-from checkvalve.engine.proposals import handing
+from checkvalve.engine.proposals import gate, handing
+from checkvalve.engine.proposals.judging import Submit
 from checkvalve.engine.refusing import refuse
 from checkvalve.engine.request.parse import new_claim, parse
 from checkvalve.engine.request.routing import find_route
@@ -47,9 +48,14 @@ log = logging.getLogger(__name__)
 
 
 async def handle(
-    ctx: Context, request: Request, caller: Caller, client: Observed, websocket: bool
+    ctx: Context,
+    request: Request,
+    caller: Caller,
+    client: Observed,
+    websocket: bool,
+    submit: Submit,
 ) -> None:
-    """Answers one request."""
+    """Answers one request. The proposals in a model's reply come here again, through `submit`."""
     dialect = "generic"
     try:
         route = find_route(ctx.policy, request)
@@ -67,8 +73,9 @@ async def handle(
     )
     try:
         cancelling.note(ctx, matched)
+        gated = await gate.wrap(ctx, matched, claim.record, agent, submit)
         refusal = await _serve(
-            ctx, matched, claim, chaos.wrap(ctx, matched, tool_lists.wrap(ctx, matched, agent))
+            ctx, matched, claim, chaos.wrap(ctx, matched, tool_lists.wrap(ctx, matched, gated))
         )
     except Exception as error:
         refusal = await refuse(ctx, matched.judged(), claim, error)

@@ -21,7 +21,7 @@ from checkvalve.engine.stages import Matched
 from checkvalve.engine.state.records import Record
 from checkvalve.policy.redactor import Redactor
 from checkvalve.store.base import Conflict, Op, Put, unchanged
-from checkvalve.wire.transcripts.base import Reader, reading
+from checkvalve.wire.transcripts.base import Proposal, Reader, reading
 from checkvalve.wire.transcripts.replies import Incoming
 
 UNREADABLE = "unreadable"  # an event's kind
@@ -31,6 +31,14 @@ def say_unreadable(ctx: Context, matched: Matched, record: Record, error: Except
     reason = matched.redactor.text(f"The conversation was not followed. {error}")
     event = record.event(UNREADABLE, ctx.store.now(), reason)
     ctx.background.spawn(ctx.store.commit([record.log(event)]))
+
+
+def cause_of(ctx: Context, turn: stored.Turn, text: str, proposal: Proposal) -> Cause:
+    redactor = Redactor(ctx.policy, more={"args": proposal.args})
+    texts = (redactor.fields(t, clip=False) for t in (turn.user, stored.clipped(text)))
+    user, said = map(redactor.text, texts)
+    shown = redactor.fields(with_exact_numbers(proposal.args), parent="args")
+    return Cause(user, said, Proposed(proposal.id, proposal.name, shown))
 
 
 class Listener(Observed):
@@ -123,11 +131,7 @@ class Listener(Observed):
             sender.trace,
         )
         proposed = Proposed(proposal.id, proposal.name, proposal.args)
-        redactor = Redactor(ctx.policy, more={"args": proposal.args})
-        texts = (redactor.fields(t, clip=False) for t in (turn.user, stored.clipped(reader.text)))
-        user, said = map(redactor.text, texts)
-        shown = redactor.fields(with_exact_numbers(proposal.args), parent="args")
-        cause = Cause(user, said, Proposed(proposal.id, proposal.name, shown))
+        cause = cause_of(ctx, turn, reader.text, proposal)
         return [
             stored.put(ctx, key, entry),
             stored.put(ctx, stored.cause_key(turn.id, slot), cause),

@@ -37,6 +37,8 @@ class Placing:
         self, call: Call, account: Account, caller: Caller, payload: Payload, message: Message
     ) -> tuple[Call, Account]:
         ctx, request = self._ctx, call.request
+        if caller.link:
+            return in_conversation(call, account, caller.link)
         origin = child_runs.origin_of(ctx, self._route.api, request, message, caller)
         lasting = child_runs.below(call.run, origin.lasting)
         if origin.child:

@@ -76,6 +76,7 @@ class Messages(Format):
                 if block["type"] == "tool_result":
                     answers = word(block["tool_use_id"])
                     entries.append(Entry("result", block.get("content"), at, id=answers))
+                    entries[-1].is_error = bool(block.get("is_error"))
                 else:
                     rest.append(block)
             if rest:

@@ -48,6 +48,7 @@ class Entry:
     proposals: list[Proposal] = field(default_factory=list)
     id: str = ""  # the provider's id of a model's message, or of the proposal that a result answers
     tool: str = ""  # of a result, where the format says it
+    is_error: bool = False  # likewise
 
     @cached_property
     def text(self) -> str:
@@ -60,6 +61,7 @@ class Transcript:
     previous: str = ""  # the reply that this goes on from, if the provider keeps the history
     thread: str = ""  # the provider's or the client's name for the conversation
     is_partial: bool = False  # the provider keeps the history
+    is_background: bool = False  # the reply is fetched by another request
 
     def __post_init__(self) -> None:
         """Some formats split one reply into several messages."""
@@ -122,16 +124,20 @@ class Format(ABC):
     def with_notes(self, body: bytes, notes: Sequence[tuple[int, str]]) -> bytes:
         """Each note follows the message at its index. Every other value keeps its bytes."""
 
-        def add(listed: Raw) -> list[Any]:
-            messages: list[Any] = self.messages(listed)
+        def add(messages: list[Any]) -> list[Any]:
             for at, note in sorted(notes, reverse=True):
                 messages[at : at + 1] = self.with_note(messages[at], note)
             return messages
 
+        return self.with_messages(body, add)
+
+    def with_messages(self, body: bytes, change: Callable[[list[Raw]], list[Any]]) -> bytes:
         # Clients that cut a text in two send half a surrogate pair, which msgspec refuses.
         disguise = b"\\u0000" + new_token().encode()
         valid = _SURROGATE.sub(lambda _: disguise, body)
-        return bytes(changed(Raw(valid), self.history, add)).replace(disguise, b"\\u")
+        found = fields(Raw(valid))
+        messages = change(self.messages(found.get(self.history, Raw(b"[]"))))
+        return msgspec.json.encode(found | {self.history: messages}).replace(disguise, b"\\u")
 
 
 def fields(data: Raw) -> dict[str, Raw]:

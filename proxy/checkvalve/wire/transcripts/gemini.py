@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from checkvalve.core.values import ABSENT, dig
 from checkvalve.wire.transcripts.base import (
     Entry,
     Format,
@@ -19,14 +20,14 @@ from checkvalve.wire.transcripts.base import (
     word,
 )
 
-_CALL = ("functionCall", "function_call")
+CALL = ("functionCall", "function_call")
 _RESULT = ("functionResponse", "function_response")
-_SIGNATURE = ("thoughtSignature", "thought_signature")
+SIGNATURE = ("thoughtSignature", "thought_signature")
 _SYSTEM = ("systemInstruction", "system_instruction")
 _ONE_ALPHABET = str.maketrans("-_", "+/", "=")  # clients send a signature back in either base64
 
 
-def _either(data: Any, names: tuple[str, str]) -> Any:
+def either(data: Any, names: tuple[str, str]) -> Any:
     return data.get(names[0]) or data.get(names[1])
 
 
@@ -36,10 +37,10 @@ def _proposals(parts: list[Any]) -> list[Proposal]:
             word(call.get("id")),
             word(call["name"]),
             call.get("args"),
-            word(_either(part, _SIGNATURE)).translate(_ONE_ALPHABET)[-200:],
+            word(either(part, SIGNATURE)).translate(_ONE_ALPHABET)[-200:],
         )
         for part in parts
-        if (call := _either(part, _CALL))
+        if (call := either(part, CALL))
     ]
 
 
@@ -72,17 +73,18 @@ class Gemini(Format):
     endings = (":generateContent", ":streamGenerateContent")
 
     def transcript(self, body: Any) -> Transcript:
-        system = _either(body, _SYSTEM)
+        system = either(body, _SYSTEM)
         entries = [Entry("system", system.get("parts"))] if system else []
         for at, message in enumerate(listed(body["contents"])):
             parts = listed(message.get("parts"))
             if message.get("role") == "model":
                 entries.append(Entry("model", parts, at, _proposals(parts)))
                 continue
-            for result in filter(None, (_either(part, _RESULT) for part in parts)):
+            for result in filter(None, (either(part, _RESULT) for part in parts)):
                 answers, tool = word(result.get("id")), word(result.get("name"))
                 entries.append(_Result("result", result.get("response"), at, id=answers, tool=tool))
-            if rest := [part for part in parts if not _either(part, _RESULT)]:
+                entries[-1].is_error = dig(result, "response.error") not in (None, ABSENT)
+            if rest := [part for part in parts if not either(part, _RESULT)]:
                 entries.append(Entry("user", rest, at))
         return Transcript(entries)
 

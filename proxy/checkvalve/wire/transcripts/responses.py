@@ -23,15 +23,19 @@ _BUILT_IN = {
     "computer_call": "action",
     "apply_patch_call": "operation",
 }
+_ENVELOPE = ("type", "id", "call_id", "status")
 
 
-def _proposal(item: Any) -> Proposal | None:
+def proposal_of(item: Any) -> Proposal | None:
     if (kind := item.get("type")) == "function_call":
         name, args = item["name"], item.get("arguments")
     elif kind == "custom_tool_call":
         name, args = item["name"], {"input": item.get("input")}
-    elif kind in _BUILT_IN:
-        name, args = kind.removesuffix("_call"), item.get(_BUILT_IN[kind])
+    elif kind in _BUILT_IN and item.get(_BUILT_IN[kind]):
+        name, args = kind.removesuffix("_call"), item[_BUILT_IN[kind]]
+    elif word(kind).endswith("_call") and (item.get("call_id") or kind in _BUILT_IN):
+        name = kind.removesuffix("_call")  # the provider's own tools need no id for an output
+        args = {key: value for key, value in item.items() if key not in _ENVELOPE}
     else:
         return None
     return Proposal(word(item.get("call_id")), word(name), args, word(item.get("id")))
@@ -58,7 +62,7 @@ class _Reader(Reader):
 
     def _add(self, item: Any) -> None:
         self._done += 1
-        if proposal := _proposal(item):
+        if proposal := proposal_of(item):
             self.proposals.append(proposal)
         elif item.get("type") == "message":
             self.pieces.append(text_of(item.get("content")))
@@ -74,18 +78,20 @@ class Responses(Format):
         items = [{"role": "user", "content": items}] if isinstance(items, str) else listed(items)
         for at, item in enumerate(items):
             role, kind, own_id = item.get("role"), word(item.get("type")), word(item.get("id"))
-            if proposal := _proposal(item):
+            if proposal := proposal_of(item):
                 entries.append(Entry("model", None, at, [proposal]))
             elif kind.endswith("_output"):
                 answers = word(item.get("call_id")) or own_id
                 entries.append(Entry("result", item.get("output"), at, id=answers))
+                entries[-1].is_error = item.get("status") == "failed"
             elif role == "assistant" or (not role and kind in ("", "item_reference", "reasoning")):
                 entries.append(Entry("model", item.get("content") if role else None, at, id=own_id))
             elif role:
                 entries.append(Entry("user" if role == "user" else "system", item["content"], at))
         thread, previous = body.get("conversation"), word(body.get("previous_response_id"))
         thread = word(thread["id"] if isinstance(thread, dict) else thread)
-        return Transcript(entries, previous, thread, is_partial=bool(previous or thread))
+        is_partial, is_background = bool(previous or thread), bool(body.get("background"))
+        return Transcript(entries, previous, thread, is_partial, is_background)
 
     def messages(self, listed: Raw) -> list[Raw]:
         if bytes(listed).startswith(b'"'):
