@@ -64,7 +64,10 @@ class Talk(desk.Chat):
     def __init__(self, *given, **options):
         super().__init__(*given, **options)
         self.ran, self.result = [], "fine"
-        self.desk.wholes = _Replies()
+        self.desk.wholes = _Replies(self.whole_of)
+
+    def whole_of(self, body):
+        return json.loads(body)
 
     async def act(self):
         self.ran += [(name, args) for _, name, args in self.pending]
@@ -76,8 +79,8 @@ class Talk(desk.Chat):
 
 
 class _Replies(dict):
-    def pop(self, body):
-        return json.loads(body)
+    def __init__(self, pop):
+        self.pop = pop
 
 
 def heard(form, reply):

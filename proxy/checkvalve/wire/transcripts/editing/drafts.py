@@ -88,7 +88,8 @@ class Draft:
             if self._tail or editor.begins_tail(event):
                 require(not self._is_done, "It goes on after its end.")
                 self._tail.append(event)
-            self._reader.event(event)
+            with contextlib.suppress(TypeError):  # it only supplies the text
+                self._reader.event(event)
 
     def _parsed(self, data: bytes | bytearray) -> Any:
         try:
@@ -103,9 +104,9 @@ class Draft:
                 self._whole = self._parsed(self.kept)
                 if isinstance(self._whole, dict) and self._whole.keys() == {"error"}:
                     return []
-                with contextlib.suppress(LookupError):
+                if calls := _named(self.editor.calls(self._whole)):
                     self._reader.whole(self._whole)
-                return _named(self.editor.calls(self._whole))
+                return calls
             self._take(len(self.kept))  # some clients act on an event that lacks its blank line
             if error := next(filter(self.editor.is_error, self._tail), None):
                 error = {key: error[key] for key in error if key not in ("choices", "candidates")}
