@@ -6,8 +6,9 @@ import json
 import pytest
 
 from checkvalve.authoring.testing.bench import Agent
+from checkvalve.core.call import Caller
 from checkvalve.core.errors import StoreError
-from checkvalve.core.http import Bounds
+from checkvalve.core.http import Bounds, Headers, Request
 from tests.conversations.desk import plan, read, verdict, virtual
 from tests.proposals.workshop import SHELL, Talk, Workshop, shell
 from tests.support.model import FORMATS
@@ -92,6 +93,37 @@ async def test_two_conversations_that_wait_for_one_hold_run_it_once():
         await shop.approve(*await shop.held())
         await asking
         assert sorted(len(talk.ran) for talk in talks) == [0, 1]
+
+
+@virtual
+async def test_a_tool_that_two_policies_hold_needs_each_approval_only_once():
+    async with Workshop(SHELL, SHELL) as shop:
+        talk = Talk(shop)
+        for _ in range(2):
+            await talk.do(shell("push"))
+            assert talk.ran == []
+            await shop.approve((await shop.held())[-1])
+        for _ in range(2):
+            await talk.do(shell("push"))
+        assert talk.ran == [shell("push")]
+
+
+@virtual
+async def test_an_ignored_argument_may_differ_from_the_one_that_was_approved():
+    async with Workshop(SHELL + "    dedupe: {ignore: [why], window: 0s}") as shop:
+        talk = Talk(shop)
+        await talk.do(("shell", {"command": "push", "why": "a"}))
+        await shop.approve(*await shop.held())
+        await talk.do(("shell", {"command": "push", "why": "b"}), shell("ls"), shell("ls"))
+        assert len(talk.ran) == 3
+
+
+@virtual
+async def test_a_websocket_to_a_model_is_told_to_use_http():
+    async with Workshop() as shop:
+        request, agent = Request("GET", "http://127.0.0.1:10", "/responses", Headers()), Agent()
+        await shop.engine.handle(request, Caller(), agent, websocket=True)
+        assert (agent.reply.status, verdict(agent.reply)) == (426, "blocked")
 
 
 @virtual

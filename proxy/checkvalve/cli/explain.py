@@ -139,8 +139,8 @@ def _curl_options(command: Callable[..., None]) -> Callable[..., None]:
 def explain(*, as_json: bool, **options: Any) -> None:
     """Show each step of the decision on one call, without sending it.
 
-    CALL is a URL, a path, `mcp TOOL`, `graphql FIELD`, `aws SERVICE:Operation`, or a pasted curl
-    command.
+    CALL is a URL, a path, `tool NAME`, `mcp TOOL`, `graphql FIELD`, `aws SERVICE:Operation`, or a
+    pasted curl command.
     """
     import asyncio
 

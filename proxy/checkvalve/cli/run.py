@@ -229,7 +229,7 @@ def _summarise(summary: dict[str, Any], about: dict[str, Any], run_id: str, chao
     if advice := summary.get("advice"):
         say(f"checkvalve: {advice}", err=True)
     if not any(summary.values()):
-        apis = about["apis"].items()
+        apis = [(api, urls) for api, urls in about["apis"].items() if urls != ["model"]]
         named = ", ".join(api if url == "stdio" else url for api, urls in apis for url in urls)
         say(f"checkvalve: no call to {named} came through the proxy", err=True)
         return

@@ -44,6 +44,8 @@ def _print_banner(about: dict[str, Any]) -> None:
     for api, urls in about["apis"].items():
         if api in about["stdio"]:
             say(f"  stdio    checkvalve mcp run --api {api} -- COMMAND")
+        elif urls == ["model"]:
+            say(f"  tools    {api} judges the tool calls in models' replies")
         else:
             say(f"  gateway  {about['gateway']}/{api}/  guards {', '.join(urls)}")
     say(f"  admin    {about['admin']}")

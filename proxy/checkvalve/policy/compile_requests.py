@@ -167,6 +167,8 @@ class RequestCompiler(ExpressionCompiler):
         method, target = self._request(at, entry["send"])
         if method == "aws":
             self.note(at, "an undo cannot be an AWS operation", _CANNOT_SIGN)
+        elif method == "tool":
+            self.note(at, "an undo cannot be a tool that the agent runs", _REQUEST_HINT)
         elif method == "ANY":
             self.note(at, "an undo needs one method", "Write DELETE, PATCH or the like.")
         self._check_parts(at, entry, method, target)

@@ -20,7 +20,7 @@ def requests_of(judged: Judged) -> list[Requests]:
     found = [
         Requests(named, "for state"),
         Requests(1 if asks_first else 0, "for the read-back before the send"),
-        Requests(1, "for the call"),
+        Requests(0 if judged.api.is_model else 1, "for the call"),
     ]
     undo = action.undo if judged.is_write else None
     if (

@@ -85,6 +85,7 @@ class _Explainer:
         asked = (
             f"{request.method} {self._redactor.url(request.origin + request.target, clip=False)}"
         )
+        asked = "a proposal in a model's reply" if judged.api.is_model else asked
         yield Step("route", asked, judged.api.name, place=judged.api.file)
         # All from the first step of a workflow on comes after the limits.
         first_step = next(

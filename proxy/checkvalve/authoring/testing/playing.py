@@ -11,14 +11,16 @@ from typing import Any
 from checkvalve.authoring.testing.bench import Agent, Bench, Got
 from checkvalve.authoring.testing.clock import InstantLoop, MemoryStore
 from checkvalve.authoring.testing.comparing import Difference, differences
-from checkvalve.authoring.testing.requests import build
-from checkvalve.authoring.testing.script import LAST, Script, Step, numbered
+from checkvalve.authoring.testing.requests import Line, build
+from checkvalve.authoring.testing.script import LAST, SPEAKERS, Script, Step, numbered
+from checkvalve.authoring.testing.talking import MODEL, Model, Talk, with_model
 from checkvalve.authoring.testing.upstream import MARK, Planned, ScriptedUpstream, tool_result
 from checkvalve.core import tools
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import CheckvalveError, Unreadable, WrongState
 from checkvalve.core.http import Bounds, Reply, Request
 from checkvalve.core.lifecycle import State
+from checkvalve.core.run_sources import Dividing
 from checkvalve.core.values import as_text, parse_duration, shown
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.admin.items import revision
@@ -27,6 +29,7 @@ from checkvalve.engine.guards import workflows
 from checkvalve.engine.proposals import handing
 from checkvalve.eventlog.events import CallEvent
 from checkvalve.policy.workflows import moved
+from checkvalve.wire.protocols.tool import result_reply
 
 Data = dict[str, Any]
 Differences = list[Difference]
@@ -58,7 +61,8 @@ def play(script: Script, name: str) -> Result:
     result = Result(script.document.file, script.document.line(("tests", name)), name)
 
     async def steps() -> None:
-        await _Player(script).play(script.tests[name], result)
+        has_talk = any(step.kind in SPEAKERS for step in script.tests[name])
+        await _Player(script, has_talk).play(script.tests[name], result)
 
     with asyncio.Runner(loop_factory=InstantLoop) as runner:
         runner.run(steps())
@@ -67,11 +71,15 @@ def play(script: Script, name: str) -> Result:
 
 
 class _Player:
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: Script, has_talk: bool) -> None:
         store = MemoryStore(script.start)
         self._script = script
         self._upstream = ScriptedUpstream(script.policy, script.upstream, store.now)
-        self._bench = Bench(script.policy, store, self._upstream)
+        self._model = Model(self._upstream)
+        policy = with_model(script.policy) if has_talk else script.policy
+        self._bench = Bench(policy, store, self._model)
+        self._bench.ctx.dividing = Dividing(conversations=has_talk)
+        self._talks: dict[tuple[str, str], Talk] = {}  # by agent and run
         self._engine = self._bench.engine
         self._review = Review(self._bench.ctx)
         self._ids: dict[str, str] = {}  # by the names that steps gave
@@ -83,7 +91,7 @@ class _Player:
                 if found := await self._take(step):
                     result.failures = [self._failure(step, difference) for difference in found]
                     break
-        result.events = self._bench.events
+        result.events = [event for event in self._bench.events if event.api != MODEL]
 
     async def _take(self, step: Step) -> Differences:
         take: Callable[[Data], Awaitable[Differences | None]] = getattr(self, f"_{step.kind}_step")
@@ -122,17 +130,48 @@ class _Player:
             step.get("changes", {}),
             agent.hang_up if step.get("hangs_up") else None,
         )
-        got = await self._bench.call(request, Caller(step["agent"], step["run"]), agent)
+        talk = self._talks.get((step["agent"], step["run"]))
+        got = await (
+            self._in_talk(talk, step, request, agent) if talk else self._alone(step, request, agent)
+        )
         self._ids[LAST] = got.id
         if tools.is_model(request.origin) and got.verdict == Verdict.ALLOWED:
-            await self._report(got.id, step.get("reply", {}))
+            self._upstream.arrived += self._upstream.read(request)[1]
         body = self._body(request, agent.reply) if "receives" in step else None
         return list(differences(step, got, await self._outcome(got.id), body))
 
-    async def _report(self, call_id: str, reply: Any) -> None:
-        """The agent has run the tool, and gives the model its result."""
-        if result := tool_result(reply):
-            await self._bench.finish(handing.conclude(self._bench.ctx, call_id, result))
+    async def _alone(self, step: Data, request: Request, agent: Agent) -> Got:
+        got = await self._bench.call(request, Caller(step["agent"], step["run"]), agent)
+        is_handed = tools.is_model(request.origin) and got.verdict == Verdict.ALLOWED
+        if is_handed and (result := tool_result(step.get("reply", {}))):
+            await self._bench.finish(handing.conclude(self._bench.ctx, got.id, result))
+        return got
+
+    async def _in_talk(self, talk: Talk, step: Data, request: Request, agent: Agent) -> Got:
+        """The model proposes the call, or the tool that makes it, and is given its result."""
+        line = Line.parse(step["call"], self._script.policy)
+        name = step.get("tool", line.name if line.operation else "request")
+        got = await talk.propose(name, self._upstream.read(request)[1][0].args)
+        if got.verdict != Verdict.ALLOWED:
+            return got
+        if tools.is_model(request.origin):
+            result = tool_result(step.get("reply", {}))
+        else:
+            got = await self._bench.call(request, talk.caller, agent)
+            text = as_text(self._body(request, agent.reply))
+            result = result_reply(text, is_error=agent.reply.status >= 400)
+        if result:
+            await talk.report(result)
+        return got
+
+    async def _user_step(self, step: Data) -> None:
+        role, who = "user" if "user" in step else "system", (step["agent"], step["run"])
+        if who not in self._talks:
+            Caller(*who).check()
+            self._talks[who] = Talk(self._bench, self._model, *who)
+        await self._talks[who].say(role, step[role])
+
+    _system_step = _user_step
 
     def _body(self, request: Request, reply: Reply) -> Any:
         """As a policy would see it in `response.body`."""
@@ -204,7 +243,9 @@ class _Player:
         await self._bench.label(step["run"], labels)
 
     async def _remember_step(self, step: Data) -> None:
-        await self._bench.remember(step["run"], step["remember"])
+        talks = [talk.run for (_, run), talk in self._talks.items() if run == step["run"]]
+        for run in (step["run"], *talks):
+            await self._bench.remember(run, step["remember"])
 
     async def _used_step(self, step: Data) -> None:
         for limit, amount in step["used"].items():

@@ -21,6 +21,7 @@ from checkvalve.policy.sources import Source, read_sources
 START = 1_800_000_000
 LAST = "last"
 RUN = "test"
+SPEAKERS = ("user", "system")
 
 _LONGEST_WAIT = 36525 * DAY
 _SUFFIXES = (".yaml", ".yml")
@@ -28,7 +29,7 @@ _OWN_HINTS = {  # in place of those for a policy
     "the file is empty": "Put each test's name under `tests`, and its steps below that.",
     "the file has a second document": "Put all tests under one `tests`.",
 }
-_OF_THE_REQUEST = ("call", "args", "agent", "run", "headers", *BODIES)
+_OF_THE_REQUEST = ("call", "args", "tool", "agent", "run", "headers", *BODIES)
 
 
 @dataclass(frozen=True)
@@ -137,14 +138,20 @@ class Reader:
         file = self._document.data
         names: set[str] = set()
         latest: dict[str, Any] = {}
+        is_talking = False
         for number, written in enumerate(file["tests"][test]):
             kind = next(key for key in written if key in step_kinds())
             path, data = ("tests", test, number), {"run": file.get("run", RUN), **written}
             for key in ("upstream", "edit", "changes", "sent"):
                 if key in data:
                     data[key] = self.by_request((*path, key), data[key])
-            if kind == "call":
+            is_talking |= kind in SPEAKERS
+            if kind in ("call", *SPEAKERS):
                 data.setdefault("agent", file.get("agent", Caller().agent))
+            if "tool" in data and not is_talking:
+                hint = "Start one with a `user` step."
+                self._note((*path, "tool"), "tool is for a call in a conversation", hint)
+            if kind == "call":
                 data["headers"] = file.get("headers", {}) | data.get("headers", {})
                 latest = {key: data[key] for key in _OF_THE_REQUEST if key in data}
                 self._check_call(path, data)

@@ -11,7 +11,7 @@ from checkvalve.core.verdicts import Facts, Verdict
 from checkvalve.engine import kept
 from checkvalve.engine.context import Context
 from checkvalve.engine.conversations.stored import OPEN_FOR
-from checkvalve.engine.guards import beliefs, loops, memory, state
+from checkvalve.engine.guards import beliefs, duplicates, loops, memory, state
 from checkvalve.engine.guards.read_back import NO_ANSWER
 from checkvalve.engine.ports import Client
 from checkvalve.engine.retries.read_back import as_sent
@@ -67,8 +67,10 @@ async def take_back(ctx: Context, call_id: str, why: str) -> None:
     """For one that the agent never got after all. Its approval, if any, stays good."""
     while record := await _open(ctx, call_id):
         with contextlib.suppress(Conflict):
-            if record.approved:
-                await return_to_approved(ctx, record)
+            if record.approved and record.on_retry:
+                tx = ctx.ledger.begin(record)  # the next equal proposal must find it again
+                tx.record.claims = duplicates.claims_of((await as_sent(ctx, record))[0])
+                await return_to_approved(ctx, await ctx.ledger.commit(tx))
             else:
                 await _store(ctx, record, Result(State.FAILED, Redacted(why)))
 

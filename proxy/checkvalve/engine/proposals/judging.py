@@ -69,6 +69,8 @@ class Judging:
 
     async def rule_on(self, proposals: list[Proposal], said: str) -> list[Ruling]:
         rulings = list(map(Ruling, proposals))
+        if proposals and self.asked.closing:  # it stores what the turn has shown the model
+            await asyncio.wait([self.asked.closing])
         async with asyncio.TaskGroup() as group:
             for ruling in rulings:
                 task = group.create_task(self._rule(ruling, said))

@@ -47,6 +47,8 @@ def fitted(file: RequestCompiler, api: Api) -> Api:
 
 def _action(action: Action) -> Action:
     """A model's second call is no retry of its first, and there is no reply to give it again."""
+    if action.name and not action.irreversible:
+        action = replace(action, irreversible="The agent ran this tool itself.")
     if not (rule := action.dedupe) or not rule.window:
         return replace(action, repeatable=True)
     then = "block" if rule.then == "replay" else rule.then
