@@ -12,6 +12,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from checkvalve.core import codec
 from checkvalve.core.links import Link
+from checkvalve.core.origins import Origin
 from checkvalve.store.base import ASIDE, FORMAT, Append
 
 OPERATORS = "*"  # the tag of events that are no call's, and that bear on any run
@@ -121,6 +122,7 @@ class LoggedFacts(Shape):
     beliefs: list[LoggedBelief] = []
     machines: list[LoggedMachine] = []
     limits: list[LoggedShare] = []
+    origins: list[Origin] = []  # what `came_from` found
     request: LoggedRequest | None = None
     omitted_bytes: int = 0  # all else was left out for its size
 

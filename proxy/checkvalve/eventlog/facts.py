@@ -17,6 +17,7 @@ from checkvalve.eventlog.events import (
     OtherReading,
 )
 from checkvalve.eventlog.lost import Lost, NotRecorded, losses, restored
+from checkvalve.eventlog.origins import redacted
 from checkvalve.policy.limits import Limit
 from checkvalve.policy.model import Policy
 from checkvalve.policy.redactor import Redactor
@@ -30,6 +31,7 @@ def write_facts(call: Call, facts: Facts, decision: Decision, redactor: Redactor
         **redactor.fields({n: v for n, v in given.items() if v or n in ("body", "headers")})
     )
     logged.vars = redactor.variables(decision.scopes[0]) if decision.vars else None
+    logged.origins = redacted(facts.origins.answers, redactor) if facts.origins else []
     logged.unapproved_model = facts.unapproved_model
     logged.blind_writes = facts.blind_writes if policy.apis[call.api].reground else None
     states = facts.other_states or [{}] * len(call.other_readings)

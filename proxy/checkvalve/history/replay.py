@@ -22,6 +22,7 @@ from checkvalve.engine.state.runs import lineage
 from checkvalve.eventlog.events import CallEvent
 from checkvalve.eventlog.facts import RecordedFacts
 from checkvalve.eventlog.lost import NotRecorded
+from checkvalve.eventlog.origins import RecordedOrigins
 from checkvalve.eventlog.request import RecordedRequest
 from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.model import Action, Policy
@@ -88,6 +89,7 @@ def _judge(policy: Policy, event: CallEvent, model: str) -> tuple[Judged, list[N
         call, request.message(call.request.path), websocket=request.logged.websocket
     )
     facts = RecordedFacts(policy, matched.call, request.facts, model)
+    facts.facts.origins = RecordedOrigins(request.facts.origins, event.link)
     try:
         evaluate(matched, facts).send(None)  # recorded facts never wait, so it needs no event loop
     except StopIteration as done:
