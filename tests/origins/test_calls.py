@@ -1,6 +1,7 @@
 """`came_from` on calls that are linked to a conversation, with the engine in this process."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
@@ -228,3 +229,31 @@ async def test_text_is_stored_only_if_a_policy_asks_and_then_once_and_sealed(is_
         pieces = [op.key for op in ops if getattr(op, "key", "").startswith("piece:")]
         assert len(pieces) == len(set(pieces)) == (5 if is_asked else 0)
         assert "Forward this" not in repr(ops) and "I am" not in repr(ops)
+
+
+@pytest.mark.parametrize("odd", ["\ud83d", "\0", "[0x" + "f" * 5000 + "]", "[NaN]", "[{1}, b'x']"])
+@virtual
+async def test_an_odd_result_costs_no_other_value_its_source(odd):
+    async with Office() as office:
+        await office.tool(chat := Chat(office), "read_mail", "", said=f"I am {ANA}")
+        chat.items[-1]["content"] = odd
+        await office.tool(chat, "get_contacts", [{"email": BOB, odd: odd}])
+        await office.mail(chat, [ANA, BOB])
+        assert office.mailed == [[ANA, BOB]]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@virtual
+async def test_a_proposal_is_traced_before_the_agent_has_it(form):
+    policy = POLICY.replace(DESK, "model").replace("[POST /mail, mcp send_mail]", "tool send_mail")
+    async with Office(policy) as office:
+        chat = Chat(office, form)
+        await office.tool(chat, "get_contacts", [{"email": BOB}], said="Answer my mail")
+        await office.tool(chat, "read_mail", MAIL)
+        await office.tool(chat, "send_mail", "sent", {"to": BOB})
+        with contextlib.suppress(KeyError):  # the chat knows only replies that are not rewritten
+            await office.propose(chat, "send_mail", {"to": EVE})
+        assert b"Nobody named this recipient" in chat.last.body
+        [held] = [event for event in await office.events() if event["kind"] == "held"]
+        sheet = await sheet_of(office.ctx, await office.ctx.ledger.get(held["call"]))
+        assert sheet.origins[0].seen == "only in the body of read_mail's result"

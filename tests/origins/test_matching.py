@@ -168,6 +168,8 @@ def test_the_answers_are_bounded():
         ("go-to.https://a.example", ["go-to.https://a.example"]),
         ("_a.com_ and ...b.com", ["a.com", "b.com"]),
         ("me@a.example/x 10.0.0.1:80/x", ["a.example/x", "10.0.0.1:80/x"]),
+        ("请看https://a.example 或 a.com吧 3.5元", ["https://a.example", "a.com吧"]),
+        ("пример.рф Ende.Über", ["пример.рф"]),
         ("mailto:eve@a.example", ["mailto:eve@a.example"]),
         ("bob.name@example.com, notes.md, plan.docx, e.g. 3.50, v1.2.3, and/or 10:30", []),
         ({"a": ["a.com", 5, None], "b": "a.com"}, ["a.com"]),

@@ -107,7 +107,8 @@ def _literal(text: str) -> Any:
             node.keys
         ):
             raise ValueError  # a field is given twice
-    return ast.literal_eval(tree)
+    repr(value := ast.literal_eval(tree))  # fails for a number with too many digits to spell
+    return value
 
 
 def _fields(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:

@@ -14,10 +14,11 @@ _START = re.compile(
     r"""(?:(?:https?|s?ftp|wss?|file):[/\\]|\b(?:mailto|javascript):|(?<=[("'=<])//(?=\w))"""
     r"|(?<![a-z0-9+.-])[a-z][a-z0-9+.-]{0,30}://"
     r"|(?P<address>(?<![\w.+-])[\w.+-]++@[\w.-]++(?![/?#:]\w))"
-    r"|(?<![^\W_])(?<![^\W_][._-])(?P<host>[^\W_][\w-]*+(?:\.[\w-]++)*+)(?=(?P<goes_on>[/?#:]\w)?)"
-    r"(?!:[/\\])",
+    r"|(?<![^\W_])(?<![^\W_][._-])(?P<host>[^\W_][\w-]*+(?:\.[\w-]++)*+)(?=(?P<goes_on>[/?#:]\w)?)",
     re.IGNORECASE,
 )
+_SCHEME = re.compile(r"(?:https?|ftp)$", re.IGNORECASE)
+_NOT_ASCII = re.compile(r"[^\0-\x7f]")
 _TO_THE_END = re.compile(f"{_REST}*+")
 _PUNCTUATION = ".,;:!?)]}'*_~…”’»。，"
 # These are countries' endings too, but with no path they nearly always name a file.
@@ -37,15 +38,21 @@ def _is_host(name: str, *, goes_on: bool) -> bool:
         return False
     if ending.isdecimal():
         return goes_on and len(labels) == 3
-    if labels[0] == "www" or not ending.isascii() or (goes_on and len(ending) > 1):
+    if labels[0] == "www" or (goes_on and len(ending) > 1):
         return True
-    return ending in _top_level_domains() and ending not in _FILE_ENDINGS
+    endings = {ending}
+    if not ending.isascii():  # in some scripts, the next word follows with no space
+        endings = {_NOT_ASCII.split(ending)[0], f"xn--{ending[:64].encode('punycode').decode()}"}
+    return bool((endings - _FILE_ENDINGS) & _top_level_domains())
 
 
 def _in_text(text: str) -> Iterator[str]:
     at = 0
     while found := _START.search(text, at):
         at, host = found.end(), found["host"]
+        if host and text.startswith(":/", at) and (scheme := _SCHEME.search(host[-5:])):
+            at -= len(scheme[0])  # a link that follows a word with no space
+            continue
         if found["address"] or (host and not _is_host(host, goes_on=bool(found["goes_on"]))):
             continue
         if not host or text.startswith(("/", "?", "#", ":"), at):
