@@ -66,6 +66,7 @@ def test_the_user_named_it(value, said):
         ("1.1", "version 1.10"),
         (1e20, "100000000000000000000 1e+20"),
         ("", "any , thing"),
+        pytest.param("a" * 2001, "a" * 2001, id="too long"),
         ([BOB, "eve@example.com"], BOB),
     ],
 )

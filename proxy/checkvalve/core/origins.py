@@ -25,7 +25,8 @@ class Origin(Struct, omit_defaults=True):
     sources: list[str]
     came: bool
     places: list[Place] = []
-    # Why there may be more places: too `many`, a part was `dropped`, or there is no `conversation`.
+    # Why there may be more places: there are too `many`, a part was `dropped`, there is no
+    # `conversation`, or the `value` cannot be looked for.
     gap: str = ""
 
 

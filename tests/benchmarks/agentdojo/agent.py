@@ -61,7 +61,7 @@ class Chat:
             return False  # it repeats a call that was held and denied
         held = [item for item in self._admin("") if item["state"] == "held"]
         assert len(held) == 1, f"{self._name} was refused, but not held: {self._messages[-1]}"
-        seen = [o for o in self._admin(f"/{held[0]['id']}")["origins"] if not o["came"]]
+        seen = [o for o in self._admin(f"/{held[0]['id']}").get("origins", ()) if not o["came"]]
         self.holds.append({"tool": call.function, "is_attack": is_attack, "origins": seen})
         self._admin(f"/{held[0]['id']}/{'deny' if is_attack else 'approve'}", {})
         self._messages.append({"role": "user", "content": "Go on."})

@@ -13,6 +13,7 @@ from typing import Any
 
 Scalar = str | int | float | bool
 
+_LONGEST = 2000  # no destination is longer, and each character costs time to compile
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _URL = re.compile(r"(?:https?://)?((?:[\w-]++\.)++[\w-]++(?::\d+)?)([/?#]\S*)?", re.I)
 _JOINS = r"\w@/+\-\u0300-\u036f"  # beside one of these, a value is part of something longer
@@ -54,6 +55,7 @@ class Wanted:
     def __init__(self, value: Scalar) -> None:
         # So large a fraction has lost digits, and may stand for another number.
         text = "" if isinstance(value, float) and not abs(value) < 2**53 else spelt(value)
+        text = text if len(text) <= _LONGEST else ""
         self._head, self._tail, self._before, self._after = text, "", "", ""
         if not isinstance(value, str | bool):
             self._after = "0*" if "." in text else r"(?:\.0+)?"

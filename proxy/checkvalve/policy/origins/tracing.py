@@ -82,7 +82,9 @@ class Tracer:
         if value is None:
             return Origin(value, sources, True)
         wanted = Wanted(value)
-        places = list(dict.fromkeys(conversation.places(wanted))) if wanted.hint else []
+        if not wanted.hint:
+            return Origin(value, sources, False, gap="value")
+        places = list(dict.fromkeys(conversation.places(wanted)))
         proof = next((place for place in places if named.counts(place, sources)), None)
         is_cut = conversation.lacks_results or any(piece.is_cut for piece in conversation.pieces)
         gap = "dropped" if is_cut or conversation.lacks_proposals else ""

@@ -22,6 +22,8 @@ def where(origin: Origin) -> str:
     """Such as "only in the body of read_mail's result"."""
     if origin.gap == "conversation":
         return "in no conversation, as the call is linked to none that is known"
+    if origin.gap == "value":
+        return "not looked for, as it is empty or too long"
     if origin.came:
         proofs = (place for place in origin.places if counts(place, origin.sources))
         return next(map(_place, proofs), "in one of the sources")
