@@ -1,4 +1,4 @@
-"""Masks the fields of JSON data, headers and URLs by their names."""
+"""Masks the fields of JSON data, headers and URLs by their names, and what the scanner finds."""
 
 import copy
 import json
@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote, unquote_plus
 
 from checkvalve.masking import names, texts
+from checkvalve.masking.scanner import Hit, Scanner, replaced
 
 MASK = "***"
 LONGEST_TEXT = 2000
@@ -17,6 +18,7 @@ SHORTEST_SECRET = 4  # a shorter one would be found inside any text
 Found = set[str] | None  # if it is a set, each secret that is masked is added to it
 
 _LONGEST_LIST = 200
+_LEAST_CARD = 10**13
 _JSON_TEXT = re.compile(r'[\s\[]*\{\s*"')  # such as a form field may hold
 _SETTING = {"name", "value"}, {"key", "value"}, {"parameterkey", "parametervalue"}
 
@@ -32,8 +34,8 @@ def _with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class Masker:
     """Knows the usual secrets and a policy's `redact` fields, at any depth."""
 
-    def __init__(self, redact: Iterable[str] = ()) -> None:
-        self.redact = tuple(redact)
+    def __init__(self, redact: Iterable[str] = (), scanner: Scanner | None = None) -> None:
+        self.redact, self.scanner = tuple(redact), scanner or Scanner()
         self._also: frozenset[tuple[str, str]] = frozenset()
         given = {names.bare(name.rpartition(".")[2]) for name in self.redact}
 
@@ -43,6 +45,7 @@ class Masker:
             return any(part in given or names.is_secret(part) for part in parts)
 
         self.hides = hides
+        self._shown_name = lru_cache(maxsize=4096)(self.free_text)
 
     def also(self, fields: Collection[tuple[str, str]]) -> "Masker":
         """One that hides these too. Each is a parent's name and a field's."""
@@ -62,21 +65,44 @@ class Masker:
         if isinstance(value, str):
             may_have_fields = ":" in value or "=" in value or "<" in value
             value = self._text(value, parent, found) if may_have_fields else value
+            if len(value) >= self.scanner.shortest:
+                value = self.free_text(value, found)
             more = len(value) - LONGEST_TEXT
             return f"{value[:LONGEST_TEXT]}… {more} more" if clip and more > 0 else value
         if isinstance(value, dict):
             masker = self._beside(value, parent)
-            return {
+            masked = {
                 name: _hidden(item, found)
                 if masker.hides_below(parent, name)
                 else masker.mask(item, clip=clip, parent=name, found=found)
                 for name, item in value.items()
             }
+            return self._with_names_masked(masked)
         if isinstance(value, list):
             if clip and len(value) > _LONGEST_LIST:
                 value = [*value[:_LONGEST_LIST], f"… {len(value) - _LONGEST_LIST} more"]
             return [self.mask(item, clip=clip, parent=parent, found=found) for item in value]
+        if isinstance(value, int) and value >= _LEAST_CARD and self.scanner.to_mask(str(value)):
+            return self.free_text(str(value), found)
         return value
+
+    def free_text(self, text: str, found: Found = None) -> str:
+        """Each secret gives way to the mask and its kind, as in `***(stripe-key)`."""
+        if not (hits := self.scanner.to_mask(text)):
+            return text
+
+        def stand_in(hit: Hit) -> str:
+            return f"{_hidden(text[hit.start : hit.end], found)}({hit.kind})"
+
+        return replaced(text, hits, stand_in)
+
+    def _with_names_masked(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Text that is sent as a form becomes the name of a field."""
+        shortest = self.scanner.shortest
+        for name in fields:
+            if len(name) >= shortest and (len(name) > 100 or self._shown_name(name) != name):
+                return _with_repeats([(self.free_text(n), item) for n, item in fields.items()])
+        return fields
 
     def _beside(self, fields: dict[str, Any], parent: str) -> "Masker":
         """For where one field says that another is a secret."""
@@ -110,26 +136,27 @@ class Masker:
     def headers(
         self, headers: Iterable[tuple[str, str]], found: Found = None
     ) -> list[tuple[str, str]]:
-        return [
-            (name, self.mask({name: value}, clip=False, parent="headers", found=found)[name])
-            for name, value in headers
-        ]
+        return [self._pair(name, value, "headers", found) for name, value in headers]
+
+    def _pair(self, name: str, value: str, parent: str, found: Found) -> tuple[str, str]:
+        [pair] = self.mask({name: value}, clip=False, parent=parent, found=found).items()
+        return pair  # type: ignore[no-any-return]
 
     def target(self, target: str, found: Found = None) -> str:
-        """A path and query, with the query's secrets masked and all else as it was spelt."""
+        """A path and query, with their secrets masked and all else as it was spelt."""
         path, _, query = target.partition("?")
         if not query:
-            return target
+            return self.free_text(target, found)
         fields = [field.partition("=") for field in query.split("&")]
         pairs = [(unquote_plus(name), unquote_plus(value)) for name, _, value in fields]
         masker = self._beside(dict(pairs), "?").also([("?", name) for name in names.URL_SECRETS])
         shown = []
         for (spelt, equals, given), (name, value) in zip(fields, pairs, strict=True):
-            masked = masker.mask({name: value}, clip=False, parent="?", found=found)[name]
+            masked = masker._pair(name, value, "?", found)[1]
             shown.append(
-                spelt + equals + (quote(masked, "*") if equals and masked != value else given)
+                spelt + equals + (quote(masked, "*()") if equals and masked != value else given)
             )
-        return f"{path}?{'&'.join(shown)}"
+        return self.free_text(f"{path}?{'&'.join(shown)}", found)
 
     def secrets_in(self, value: Any) -> set[str]:
         found: set[str] = set()

@@ -1,6 +1,6 @@
 """Finds where the secrets stand in text that has fields of its own: GraphQL, XML and URLs.
 
-Whatever is masked is hidden from a reviewer too. So free text is left alone, apart from its URLs.
+Whatever is masked is hidden from a reviewer too. So in free text, names count only inside URLs.
 """
 
 import re
