@@ -19,6 +19,9 @@ OPERATORS = "*"  # the tag of events that are no call's, and that bear on any ru
 TOKENS = f"{OPERATORS}:tokens"
 WORKFLOWS = f"{OPERATORS}:workflows"
 WAIVERS = f"{OPERATORS}:waivers"
+HOSTS = f"{OPERATORS}:hosts"
+
+UNKNOWN_HOST = "unknown_host"  # the kind of event that says where a call went unguarded
 
 _LARGEST = 256 * 1024
 _MOST_RUNS = 50
@@ -275,7 +278,7 @@ class NotUndone(Shape):
 
 
 class OperatorEvent(Shape, kw_only=True):
-    """What was done to a run, a workflow, a token or the policy."""
+    """What was done to a run, a workflow, a token or the policy; or a call to an unknown host."""
 
     kind: str
     at: float
@@ -300,6 +303,8 @@ class OperatorEvent(Shape, kw_only=True):
     agent: str | None = None
     call: str | None = None
     undoes: str | None = None
+    host: str | None = None  # with its scheme and port
+    verdict: str | None = None
     format: int = 0
     position: str = ""
 

@@ -1,6 +1,6 @@
 """The one way by which anything of a call gets into an event, a queue item, a notice or a reason.
 
-A secret is known by its name: see `masking`. Copies of it have other names, or none, and are found
+A secret is known by its name or its shape: see `masking`. Copies of it have other names, or none, and are found
 in two ways. An expression's result loses the secrets among the values that this expression reads.
 Any other text loses every secret of the call.
 
@@ -67,7 +67,7 @@ class Redactor:
     def text(self, text: str) -> Redacted:
         if isinstance(text, Redacted):
             return text
-        return Redacted(without(text, self._copied_into(text)))
+        return Redacted(without(self._masker.free_text(text), self._copied_into(text)))
 
     def error(self, error: Exception) -> Redacted:
         """An expression's error quotes the policy, and only its detail comes from the call."""
@@ -124,7 +124,7 @@ class Redactor:
         # A resource of another API has that API's `redact`.
         if others := {ref.api for ref in (self.facts.fetched if self.facts else ())} - {self.api}:
             names = (name for api in others for name in self.policy.apis[api].masker.redact)
-            masker = Masker([*masker.redact, *names])
+            masker = Masker([*masker.redact, *names], masker.scanner)
         hidden = list(secret_copies(self.policy).fields)
         if self.call and (query := self.call.request.query):
             given = {unquote_plus(field.partition("=")[0]) for field in query.split("&")}

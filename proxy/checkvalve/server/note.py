@@ -25,6 +25,7 @@ class Note:
     can_challenge: bool = False  # the client speaks to a proxy, and has given it no credentials
     refusal: tuple[str, str] | None = None  # the verdict and reason to answer with
     question: bool = False  # no call: the interceptor only asks whether the token is good
+    visit: tuple[str, str] | None = None  # with a question: an unknown host to log, and its verdict
 
     def encode(self, secret: str) -> str:
         return f"{secret} {json.dumps([getattr(self, name) for name in self.__slots__])}"

@@ -20,6 +20,8 @@ from checkvalve.engine.observing import Handled
 from checkvalve.engine.request.identity import identify
 from checkvalve.engine.request.routing import find_route
 from checkvalve.engine.send.relay import refusal_reply
+from checkvalve.eventlog import events
+from checkvalve.policy.redactor import Redactor
 from checkvalve.server.capacity.admission import Admission
 from checkvalve.server.capacity.connections import OpenConnections
 from checkvalve.server.gateway import pages
@@ -104,6 +106,8 @@ class Gateway:
             if ticket and ticket.must_queue:
                 await ticket.queue()
             if note.question:
+                if note.visit:
+                    await self._log_visit(caller, *note.visit)
                 await client.send(Reply(204, Headers()))
             elif not note.origin and request.path == STATE_PATH and request.method == "GET":
                 await client.send(await self._state(request, caller))
@@ -121,6 +125,15 @@ class Gateway:
                 self._connections.call_ended(connection)
         # With no response, the agent has left.
         return web.Response(status=499) if client.response is None else client.response
+
+    async def _log_visit(self, caller: Caller, origin: str, verdict: str) -> None:
+        ctx = self._engine.context
+        agent, run, host = Redactor(ctx.policy).fields([caller.agent, caller.run, origin])
+        event = events.OperatorEvent(
+            kind=events.UNKNOWN_HOST, at=ctx.store.now(), agent=agent, run=run, host=host, verdict=verdict
+        )
+        append = events.of_operator(event, events.HOSTS)
+        await ctx.background.persist(lambda: ctx.store.commit([append]))
 
     async def _sends_browser_on(self, incoming: web.BaseRequest, client: GatewayClient) -> bool:
         """A person signs in at the upstream itself. Nothing is sent from here."""

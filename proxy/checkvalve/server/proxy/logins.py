@@ -37,19 +37,23 @@ class Login:
         return Login(self.user or request.headers.get(AGENT_HEADER, ""), self.token)
 
 
-async def check(login: Login, gateway: tuple[str, int], secret: str) -> None:
-    """Raises a Refusal unless the token is that agent's."""
-    note = Note("", user=login.user, token=login.token, question=True).encode(secret)
-    question = f"GET / HTTP/1.0\r\n{NOTE_HEADER}: {note}\r\n\r\n".encode()
-    status = []
+async def ask(note: Note, gateway: tuple[str, int], secret: str) -> bytes:
+    """The status of the gateway's answer; empty if there was none."""
+    question = f"GET / HTTP/1.0\r\n{NOTE_HEADER}: {note.encode(secret)}\r\n\r\n".encode()
     with contextlib.suppress(OSError):  # a timeout too
         async with asyncio.timeout(2 * TIMEOUT):
             reader, writer = await asyncio.open_connection(*gateway)
             with contextlib.closing(writer):
                 writer.write(question)
-                status = (await reader.readline()).split()[1:2]
-    if status == [b"403"]:
+                return b"".join((await reader.readline()).split()[1:2])
+    return b""
+
+
+async def check(login: Login, gateway: tuple[str, int], secret: str) -> None:
+    """Raises a Refusal unless the token is that agent's."""
+    status = await ask(Note("", user=login.user, token=login.token, question=True), gateway, secret)
+    if status == b"403":
         reason = "A host that no policy names needs the agent's token before the tunnel is opened."
         raise Refusal(Verdict.BLOCKED, reason)
-    if status != [b"204"]:
+    if status != b"204":
         raise Refusal(Verdict.UNAVAILABLE, "The agent's token could not be checked.")

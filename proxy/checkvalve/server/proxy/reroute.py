@@ -18,12 +18,13 @@ from mitmproxy.proxy import layer, layers, server_hooks
 
 from checkvalve.core.address import DEFAULT_PORTS, authority
 from checkvalve.core.proxies import Proxies, Proxy
-from checkvalve.core.verdicts import Refusal
+from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.server.note import CHALLENGE, NO_TOKEN, NOTE_HEADER, Note
 from checkvalve.server.proxy import logins, mitmproxy_private
 from checkvalve.server.proxy.clients import Client, Clients
 from checkvalve.server.proxy.destinations import Destinations, own_port_refusal
 from checkvalve.server.proxy.logins import Login
+from checkvalve.server.proxy.visits import Visits
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +43,12 @@ class Reroute:
         self._proxies = Proxies(config["upstream_proxy"])
         self._usual_layers = next_layer.NextLayer()
         self._clients = clients
+        self._visits = Visits(self._gateway, self._secret)
         # A shim still names its request to these hosts, so they are decrypted to take that off.
         self._once_guarded: list[Destinations] = []
 
     def running(self) -> None:
+        self._reporting = asyncio.create_task(self._visits.report())
         if self._require_auth:
             self._watching = asyncio.create_task(self._close_revoked_tunnels())
 
@@ -122,8 +125,7 @@ class Reroute:
         if any(it.is_guarded(host, port) for it in (self._destinations, *self._once_guarded)):
             return False
         try:
-            via = self._proxies.to(_scheme_of(data), host, port)
-            await self._clear(client, client.login, data.context.client, host, port, via)
+            await self._clear(client, client.login, data.context.client, _scheme_of(data), host, port)
         except Refusal as refusal:
             client.refusal = refusal
             return False
@@ -134,15 +136,23 @@ class Reroute:
         client: Client,
         login: Login,
         source: connection.Client,
+        scheme: str,
         host: str,
         port: int,
-        via: Proxy | None,
     ) -> str:
         if self._require_auth:
             await logins.check(login, self._gateway, self._secret)
-        address = await self._destinations.clear(
-            host, port, source.peername[0], is_chained=bool(via)
-        )
+        via = self._proxies.to(scheme, host, port)
+        # A redirected client dials an address, and has the name only in its TLS handshake.
+        origin = _origin(scheme, (client.redirected and client.server_name) or host, port)
+        try:
+            address = await self._destinations.clear(
+                host, port, source.peername[0], is_chained=bool(via)
+            )
+        except Refusal as refusal:
+            self._visits.note(login, origin, refusal.verdict)
+            raise
+        self._visits.note(login, origin, Verdict.ALLOWED)
         if via:
             client.cleared[via.host, via.port] = via.host
         client.cleared[host, port] = client.cleared[address, port] = address
@@ -193,13 +203,12 @@ class Reroute:
             if own not in (None, "gateway"):
                 raise own_port_refusal()
             if not own and guarded(host, port):
-                written = None if port == DEFAULT_PORTS.get(scheme) else port
-                note.origin = f"{scheme}://{authority(host, written)}"
+                note.origin = _origin(scheme, host, port)
             elif not own:
                 if client.refusal:  # it was decrypted to be told why, not to be passed on
                     raise client.refusal.with_traceback(None)
                 source, via = flow.client_conn, self._proxies.to(scheme, host, port)
-                address = await self._clear(client, login.named(request), source, host, port, via)
+                address = await self._clear(client, login.named(request), source, scheme, host, port)
                 _remove(request, "checkvalve-")
                 flow.metadata["passed"] = host, port
                 # The name is needed to verify a certificate; the address, to reuse a connection.
@@ -254,6 +263,10 @@ class Reroute:
                 data.server.error = None
         elif address := client.cleared.get((host, port)):
             data.server.address, data.server.error = (address, port), None
+
+
+def _origin(scheme: str, host: str, port: int) -> str:
+    return f"{scheme}://{authority(host, None if port == DEFAULT_PORTS.get(scheme) else port)}"
 
 
 def _scheme_of(tunnel: layer.NextLayer) -> str:
