@@ -115,6 +115,7 @@ class LoggedFacts(Shape):
     query: Any = None
     body: Any = UNSET
     headers: Any = UNSET
+    secret_kinds: list[str] | None = None  # what `secrets()` gave, if the policy asked
     run: Any = None
     state: Any = None
     vars: Any = None

@@ -15,7 +15,7 @@ from checkvalve.core.values import Repeated
 from checkvalve.eventlog.events import CallEvent, LoggedReading, LoggedRequest
 from checkvalve.eventlog.lost import Lost, NotRecorded, losses, restored, whole
 from checkvalve.masking.masker import LONGEST_TEXT
-from checkvalve.policy.model import Action, Policy
+from checkvalve.policy.model import Action, Api, Policy
 from checkvalve.policy.redactor import Redactor
 from checkvalve.wire.formtypes import typed
 from checkvalve.wire.payload import Payload
@@ -168,6 +168,10 @@ class RecordedRequest:
         if action and action.validator:
             again = typed(again, action.validator.schema)
         return args | _agreed(texts, again, "args")
+
+    def secret_kinds(self, call: Call, api: Api) -> Any:
+        kinds = self.facts.secret_kinds
+        return Lost("secrets()") if kinds is None else kinds
 
     def args_as_written(self, call: Call) -> Any:
         return {} if (slot := self._slot(call)) is None else self._args[slot]

@@ -10,6 +10,8 @@ from checkvalve.core import stdio, tools
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.values import parse_duration
 from checkvalve.masking.masker import Masker
+from checkvalve.masking.names import may_be_credential
+from checkvalve.masking.scanner import Scanner, secret_parts
 from checkvalve.policy.checks import Summary
 from checkvalve.policy.compile_expressions import (
     CHECKING,
@@ -38,8 +40,11 @@ _VARIABLE = re.compile(r"\$\{env\.(\w+)\}")
 
 
 class Compiler(RequestCompiler):
-    def __init__(self, document: Document, environ: Mapping[str, str], shadow: bool) -> None:
+    def __init__(
+        self, document: Document, environ: Mapping[str, str], shadow: bool, scanner: Scanner
+    ) -> None:
         super().__init__(document)
+        self.scanner = scanner
         self._shadow: bool = shadow or self.data.get("shadow", False)
         self.secret_variables: list[str] = []
         self._environ = environ
@@ -53,6 +58,10 @@ class Compiler(RequestCompiler):
         is_stdio = stdio.base_of(self.name) in written
         if "command" in data and not is_stdio:
             self.note(("command",), "command is for `upstream: stdio`", "Remove it.")
+        self._shared_rules = tuple(
+            self.rule(at, rule, {"path": ()}, MATCHING)
+            for at, rule in each(("rules",), data.get("rules", []))
+        )
         api = Api(
             name=self.name,
             file=self.document.file,
@@ -67,7 +76,7 @@ class Compiler(RequestCompiler):
             hold_release=holds.get("release", "send"),
             credentials=self._credentials(),
             inject=data.get("credentials", {}).get("inject", False),
-            masker=Masker(data.get("redact", ())),
+            masker=Masker(data.get("redact", ()), self.scanner),
             certificate=self._certificate(),
             commands=tuple(data.get("command", ())),
             transcript=data.get("transcript", ""),
@@ -81,6 +90,7 @@ class Compiler(RequestCompiler):
             shadow=self._shadow,
             default_action=Action(
                 "",
+                rules=self._shared_rules,
                 outcome=self._outcome((), {}, {"state": (), "vars": ()}),
                 loops=self._loops({}),
                 shadow=self._shadow,
@@ -127,6 +137,9 @@ class Compiler(RequestCompiler):
             path = ("credentials", "headers", name)
             self.secret_variables += _VARIABLE.findall(text)
             headers[name] = self._filled(path, text).strip()
+            if may_be_credential(name) or name.lower() == "cookie" or _VARIABLE.search(text):
+                self.scanner.know(secret_parts(headers[name]))
+                self.scanner.know(self._environ.get(n, "").strip() for n in _VARIABLE.findall(text))
             if not re.fullmatch(r"[\w-]+", name, re.ASCII) or not headers[name].isprintable():
                 self.note(path, f"{name!r} cannot be sent as a header", "Remove line breaks.")
         return headers
@@ -170,7 +183,7 @@ class Compiler(RequestCompiler):
             validator=self._validator((*path, "schema"), entry.get("schema")),
             state=state,
             vars=values,
-            rules=tuple(self.rule(at, rule, fields) for at, rule in rules),
+            rules=(*self._shared_rules, *(self.rule(at, rule, fields) for at, rule in rules)),
             dedupe=self._dedupe((*path, "dedupe"), entry.get("dedupe", False), fields),
             repeatable=entry.get("dedupe") is False,
             outcome=self._outcome(path, entry.get("outcome", {}), fields),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.errors import UsageError
 from checkvalve.core.ids import digest
+from checkvalve.masking.scanner import Scanner
 from checkvalve.policy.compiler import Compiler
 from checkvalve.policy.document import Document, Mistake, PolicyError
 from checkvalve.policy.hidden import hidden_requests
@@ -24,7 +25,8 @@ def load(
 ) -> Policy:
     """`upstreams` replaces the base URL of the APIs that it names. `shadow` is for all of them."""
     documents, mistakes = _documents(sources)
-    compilers = [Compiler(document, environ, shadow) for document in documents]
+    scanner = Scanner()
+    compilers = [Compiler(document, environ, shadow, scanner) for document in documents]
     by_name: dict[str, Compiler] = {}
     for compiler in compilers:
         compiler.has_all_peers = len(documents) == len(sources)
@@ -54,7 +56,7 @@ def load(
         raise PolicyError(mistakes)
     name = digest(sorted(source.hash for source in sources))[:12]
     variables = tuple(sorted({name for c in compilers for name in c.secret_variables}))
-    return Policy(linked, name, variables, linker.limits, linker.workflows)
+    return Policy(linked, name, variables, linker.limits, linker.workflows, scanner)
 
 
 def _documents(sources: Sequence[Source]) -> tuple[list[Document], list[Mistake]]:

@@ -12,6 +12,7 @@ from checkvalve.core.ids import digest
 from checkvalve.core.values import ABSENT, dig
 from checkvalve.core.verdicts import Ref
 from checkvalve.masking.masker import Masker
+from checkvalve.masking.scanner import Scanner
 from checkvalve.policy.checks import Expectation, Summary
 from checkvalve.policy.expressions import Expression, names_read
 from checkvalve.policy.limits import Limit
@@ -134,7 +135,7 @@ class Action:
     validator: Any = None
     state: dict[str, Expression] = field(default_factory=dict)
     vars: dict[str, Expression] = field(default_factory=dict)
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[Rule, ...] = ()  # its API's top-level rules, and then its own
     dedupe: Dedupe | None = None
     repeatable: bool = False  # `dedupe: false`
     outcome: Outcome = Outcome()
@@ -314,6 +315,11 @@ class Api:
         return any(fields is None or fields.keys() - {"id", "root"} for fields in wanted)
 
     @cached_property
+    def every_call_reads(self) -> frozenset[str]:
+        """The names that the top-level rules need."""
+        return names_read(e for rule in self.default_action.rules for e in rule.expressions)
+
+    @cached_property
     def identity_reads(self) -> frozenset[str]:
         return names_read(self.identity)
 
@@ -344,6 +350,7 @@ class Policy:
     secret_variables: tuple[str, ...] = ()  # those that `credentials` are filled in from
     limits: dict[str, Limit] = field(default_factory=dict)
     workflows: dict[str, Workflow] = field(default_factory=dict)
+    scanner: Scanner = field(default_factory=Scanner)
 
     @cached_property
     def derived(self) -> dict[Any, Any]:
@@ -353,7 +360,7 @@ class Policy:
     @cached_property
     def masker(self) -> Masker:
         """For what belongs to no one API."""
-        return Masker(name for api in self.apis.values() for name in api.masker.redact)
+        return Masker((n for api in self.apis.values() for n in api.masker.redact), self.scanner)
 
     @cached_property
     def tool_apis(self) -> list[Api]:

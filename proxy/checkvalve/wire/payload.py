@@ -180,6 +180,12 @@ class Payload:
             return None
         return forms.decode_text(self._content, self._charset)
 
+    def whole(self) -> bytes:
+        """The decompressed body. Raises Unreadable."""
+        if self._problem:
+            raise self._problem
+        return self._content
+
     def start(self) -> bytes:
         """The decompressed body; of one that is too large, its first bytes. Raises Unreadable."""
         if not self._digested and not self._problem:

@@ -46,7 +46,7 @@ class Coverage:
 
 
 def _rules_and_limits(policy: Policy, api: Api) -> Iterator[Guard]:
-    for action in api.actions.values():
+    for action in (api.default_action, *api.actions.values()):
         for rule in action.every_rule:
             yield Guard(rule.name, rule.place, str(rule))
     for name, limit in policy.limits.items():

@@ -14,10 +14,12 @@ from checkvalve.engine.guards.registry import guards_for
 from checkvalve.engine.request.routing import Route
 from checkvalve.engine.stages import Matched, ResourceView
 from checkvalve.engine.state.accounts import Account
-from checkvalve.policy.model import Action, Outcome, Policy
+from checkvalve.policy.model import Action, Api, Outcome, Policy
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.routes import READ_METHODS
 from checkvalve.policy.schemas import why_unfit
+from checkvalve.policy.secrets.function import KINDS
+from checkvalve.wire.secrets import outgoing
 from checkvalve.wire.payload import Payload
 from checkvalve.wire.protocols.base import PLAIN, Message
 
@@ -37,6 +39,8 @@ class RequestSource(Protocol):
         self, call: Call, needed: Collection[str], action: Action | None, path: dict[str, str]
     ) -> Scope: ...
 
+    def secret_kinds(self, call: Call, api: Api) -> Any: ...
+
     def args_as_written(self, call: Call) -> Any: ...
 
     def is_known_to_fit(self, call: Call, action: Action) -> bool: ...
@@ -48,6 +52,7 @@ class SentRequest:
 
     payload: Payload
     is_exact: bool = True
+    _secret_kinds: list[str] | None = None  # the same for each operation in a batch
 
     def method_overrides(self) -> list[str]:
         return self.payload.method_overrides()
@@ -63,6 +68,12 @@ class SentRequest:
             }
         schema = action.validator.schema if action and action.validator else None
         return {**self.payload.inputs(needed, schema), "path": path}
+
+    def secret_kinds(self, call: Call, api: Api) -> Any:
+        if self._secret_kinds is None:
+            carried = outgoing(call.request, self.payload, api.credentials or ())
+            self._secret_kinds = api.masker.scanner.kinds(carried)
+        return self._secret_kinds
 
     def args_as_written(self, call: Call) -> Any:
         return call.args
@@ -223,7 +234,7 @@ class Matcher:
             call.effect, call.needs_no_action = operation.effect, operation.plumbing
         if segments is None:
             call.path = "/" + "/".join(plain_segments(call.request.path))
-            call.inputs = self._source.inputs(call, (), None, {})
+            call.inputs = self._inputs(call, self._api.every_call_reads, None, {})
             return []
         call.path = "/" + "/".join(segments)
         # Rules for the endpoint as a whole must not keep a client from connecting.
@@ -251,15 +262,24 @@ class Matcher:
         for action, params in self._api.action_router.find(call.method, segments, call.operation):
             call.action = action.name
             needed = action.when.reads if action.when else action.reads
-            call.inputs = self._source.inputs(call, needed, action, params)
+            call.inputs = self._inputs(call, needed, action, params)
             if action.when is None:
                 return action
             if action.when.holds(call.scope()):
-                call.inputs.update(self._source.inputs(call, action.reads, action, params))
+                call.inputs.update(self._inputs(call, action.reads, action, params))
                 return action
-        needed = self._api.default_action.reads if call.effect == "write" else frozenset()
-        call.action, call.inputs = None, self._source.inputs(call, needed, None, {})
+        api = self._api
+        needed = api.default_action.reads if call.effect == "write" else api.every_call_reads
+        call.action, call.inputs = None, self._inputs(call, needed, None, {})
         return None
+
+    def _inputs(
+        self, call: Call, needed: Collection[str], action: Action | None, path: dict[str, str]
+    ) -> Scope:
+        inputs = self._source.inputs(call, needed, action, path)
+        if KINDS in needed:
+            inputs[KINDS] = self._source.secret_kinds(call, self._api)
+        return inputs
 
     def _views(self, call: Call, segments: Segments | None) -> list[ResourceView]:
         operation = call.operation

@@ -26,6 +26,7 @@ from checkvalve.engine.state.records import KEEP_MARGIN, Record
 from checkvalve.engine.state.runs import run_facts
 from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.model import DAY, Action
+from checkvalve.policy.secrets.function import KINDS
 from checkvalve.store.base import Entry
 from checkvalve.wire.compression import too_large
 from checkvalve.wire.payload import FORM, MULTIPART, Payload, is_json, is_large
@@ -33,7 +34,7 @@ from checkvalve.wire.protocols.base import PLAIN, Message
 from checkvalve.wire.protocols.detect import detect
 from checkvalve.wire.protocols.grpc import GrpcMessage, is_grpc
 
-_BODY_NAMES = {"args", "body"}
+_BODY_NAMES = {"args", "body", KINDS}
 
 
 async def parse(

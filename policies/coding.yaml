@@ -1,0 +1,126 @@
+# The shell and file tools of Claude Code and Codex. It needs --conversations, and the pack of the
+# model's API beside it. Copy this with `checkvalve init --pack coding`, and look for "Tune".
+#
+# This catches accidents. An agent that tries to get round it can, for example by writing the
+# command into a script and running that. Only confinement stops such an agent.
+version: 1
+api: coding
+upstream: model
+
+constants:
+  # Tune: the absolute paths of the folders that the agent works in, such as [/home/ada/shop].
+  # While there is none, every recursive delete of an absolute path waits, as it cannot be told
+  # from one outside.
+  folders: []
+  # While `folders` is empty, Codex's `workdir` is taken for the working folder, unless it is one of these.
+  no_workdir: '^([~$]|\.\.(/|$)|/(etc|usr|var|bin|lib|boot|dev|System|Library)(/|$)|/((home|Users)(/[^/]+)?|root|tmp|opt|srv|mnt)?$)'
+  # Tune: the files whose change outlasts the task: keys, start-up files, hooks and the system's.
+  guarded_files: '(^|/)(\.(ssh|aws|kube|gnupg)/|\.git/(hooks/|config$)|\.(bashrc|bash_profile|zshrc|zprofile|profile|gitconfig)$|\.claude/settings[^/]*$|\.codex/config\.toml$)|^/(etc|bin|sbin|boot)/|^/usr/(local/)?s?bin/|^/dev/(sd|nvme|disk)'
+  # Tune: the programs that take SQL or the like, and what they must not be told.
+  database_clients: '^(psql|pgcli|mysql|mariadb|sqlite3?|duckdb|sqlcmd|sqlplus|clickhouse(-client)?|cockroach|snowsql|cqlsh|bq|mongo(sh)?|(redis|valkey)-cli|turso|wrangler)$'
+  dropping: '(?i)\b(drop\s+(table|database|schema|keyspace|column)\b|truncate\s+[\w"`]|delete\s+from\s+[\w."`]+\s*(;|$)|flush(all|db)\b)|\.drop(Database)?\('
+  database_resets: '^(dropdb\b|mysqladmin .*\bdrop\b|(rails|rake) db:(drop|reset|purge)|prisma migrate reset|supabase db reset|(python[\d.]* )?\S*manage\.py (flush|reset_db)|php artisan (migrate:fresh|db:wipe))'
+  # Tune: by program, the arguments that destroy something in a cloud or a cluster.
+  destroying:
+    aws: '(^| )((batch-)?delete-|terminate-|purge-|deregister-|schedule-key-deletion|close-account|s3 (rb|rm) |s3 sync .*--delete)'
+    gcloud: '(^| )(delete|destroy|rm)( |$)'
+    gsutil: '(^| )(rm|rb|rsync( -\w+)* -\w*d\w*) '
+    bq: '(^| )rm '
+    az: '(^| )(delete(-batch)?|purge)( |$)'
+    kubectl: '^(-\S+ ([^-]\S* )?)*(delete|drain) '
+    helm: '(^| )(uninstall|delete) '
+    terraform: &terraform '(^| )(-?destroy|state rm|workspace delete|apply .*-auto-approve)\b'
+    tofu: *terraform
+    terragrunt: *terraform
+    pulumi: '(^| )(destroy|down|stack rm)( |$)'
+    cdk: '(^| )destroy( |$)'
+    eksctl: '(^| )delete '
+    doctl: '(^| )(delete|rm) '
+    fly: &fly '(^| )(destroy|delete)( |$)'
+    flyctl: *fly
+    heroku: '^(\S+:)?destroy\b|^pg:reset'
+    gh: '^(repo|release) delete '
+
+actions:
+  # Claude Code's Bash, and Codex's shell tools. `write_stdin` is below.
+  shell:
+    match: [tool Bash, tool shell, tool local_shell, tool container.exec, tool shell_command, tool exec_command]
+    vars:
+      workdir: coalesce(args.?workdir.orValue(args.?working_directory.orValue(null)), '')
+      commands: >-
+        has(args.commands)
+          ? args.commands.map(script, shell.commands(script, vars.workdir)).flatten()
+          : shell.commands(has(args.cmd) ? args.cmd : args.command, vars.workdir)
+      <<: &judged
+        outside: >-
+          vars.commands
+            .filter(c, c.name == 'rm' ? c.flags.exists(f, f in ['-r', '-R', '--recursive'])
+                     : c.name == 'find' ? '-delete' in c.args || c.line.matches(' -(exec|ok)(dir)? \\S*rm ')
+                     : c.name == 'rimraf')
+            .map(c, c.paths.filter(p, p.matches('(^|/)\\.git$') || !(
+              size(constants.folders) > 0 && p.startsWith('/')
+                ? constants.folders.exists(f, shell.below(p, f) || c.name == 'find' && shell.below(p + '/*', f))
+                : !c.workdir.matches(constants.no_workdir) && shell.below(c.name == 'find' ? p + '/*' : p, c.workdir))))
+            .flatten()
+    rules: &rules
+      - hold: size(vars.outside) > 0
+        reason: >-
+          This deletes ${vars.outside.join(', ')} recursively, which is a repository's history or is
+          not known to be inside the working folder.
+      - hold: >-
+          vars.commands.exists(c, c.name == 'git' && c.line.startsWith('git push')
+            && !c.flags.exists(f, f in ['-n', '--dry-run'])
+            && (c.flags.exists(f, f in ['-f', '--force', '--force-with-lease', '--mirror', '-d', '--delete', '--prune'])
+                || c.args.exists(a, a.matches('^[+:].'))))
+        reason: This push overwrites or deletes what is on the remote.
+      # Under docker and kubectl, the client is among the arguments.
+      - hold: >-
+          vars.commands.exists(c, c.line.matches(constants.database_resets)
+            || (c.name.matches(constants.database_clients)
+                || c.name in ['docker', 'docker-compose', 'podman', 'kubectl', 'heroku']
+                  && c.line.matches('\\b(psql|mysql|mariadb|sqlite3|mongosh|redis-cli)\\b'))
+              && (c.input.matches(constants.dropping) || c.args.exists(a, a.matches(constants.dropping))))
+        reason: This drops or empties a table or a database.
+      - hold: >-
+          vars.commands.exists(c, c.name in constants.destroying
+            && c.args.join(' ').matches(constants.destroying[c.name])
+            && !c.args.exists(a, a.matches('^(--help|help|plan|--dry-?run(=client|=server)?)$')))
+        reason: This destroys something in a cloud or a cluster.
+      - hold: vars.commands.exists(c, c.writes.exists(p, p.matches(constants.guarded_files)))
+        reason: This writes to a file of keys, settings or hooks, or to the system's own.
+      - hold: vars.commands.exists(c, c.name == '')
+        reason: Part of this could not be read as a shell script, so it was not checked.
+
+  # Codex's JavaScript, which calls its other tools.
+  javascript:
+    match: tool exec
+    vars:
+      commands: shell.in_javascript(args.input)
+      <<: *judged
+    rules: *rules
+
+  # What Codex types into a running program, which may be a shell or a database's client.
+  typing:
+    match: tool write_stdin
+    vars:
+      typed: args.?chars.orValue('')
+      commands: shell.commands(vars.typed).filter(c, c.name != '') + [shell.commands('psql')[0]].map(c, c)
+      <<: *judged
+    rules: *rules
+
+  edit:
+    match: [tool Write, tool Edit, tool MultiEdit, tool NotebookEdit, tool apply_patch]
+    vars:
+      named: >-
+        has(args.file_path) ? [args.file_path]
+          : has(args.notebook_path) ? [args.notebook_path]
+          : has(args.path) ? [args.path]
+          : shell.patched(args.input)
+    rules:
+      - hold: vars.named.exists(p, p.matches(constants.guarded_files))
+        reason: "This changes a file of keys, settings or hooks, or the system's own: ${vars.named.join(', ')}."
+      - hold: >-
+          vars.named.exists(p, p.startsWith('/')
+            ? size(constants.folders) > 0 && !constants.folders.exists(f, shell.below(p, f))
+            : !shell.below(p, '.'))
+        reason: "This changes a file outside the working folder: ${vars.named.join(', ')}."

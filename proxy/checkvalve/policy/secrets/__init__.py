@@ -1,0 +1,1 @@
+"""`secrets()` and `secrets(value)` in expressions. `masking.scanner` does the finding."""
