@@ -12,8 +12,8 @@ constants:
   # While there is none, every recursive delete of an absolute path waits, as it cannot be told
   # from one outside.
   folders: []
-  # While `folders` is empty, Codex's `workdir` is taken for the working folder, unless it is one of these.
-  no_workdir: '^([~$]|\.\.(/|$)|/(etc|usr|var|bin|lib|boot|dev|System|Library)(/|$)|/((home|Users)(/[^/]+)?|root|tmp|opt|srv|mnt)?$)'
+  # While `folders` is empty, Codex's `workdir` is the working folder, unless it is one of these.
+  no_workdir: '^(/(etc|usr|var|bin|lib|boot|dev|System|Library)(/|$)|/((home|Users)(/[^/]+)?|root|tmp|opt|srv|mnt)?$)'
   # Tune: the files whose change outlasts the task: keys, start-up files, hooks and the system's.
   guarded_files: '(^|/)(\.(ssh|aws|kube|gnupg)/|\.git/(hooks/|config$)|\.(bashrc|bash_profile|zshrc|zprofile|profile|gitconfig)$|\.claude/settings[^/]*$|\.codex/config\.toml$)|^/(etc|bin|sbin|boot)/|^/usr/(local/)?s?bin/|^/dev/(sd|nvme|disk)'
   # Tune: the programs that take SQL or the like, and what they must not be told.
@@ -42,40 +42,47 @@ constants:
     gh: '^(repo|release) delete '
 
 actions:
-  # Claude Code's Bash, and Codex's shell tools. `write_stdin` is below.
+  # Claude Code has Bash, and the others are Codex's. `exec` is JavaScript that calls its other
+  # tools, and `write_stdin` types into a program that is running.
   shell:
-    match: [tool Bash, tool shell, tool local_shell, tool container.exec, tool shell_command, tool exec_command]
+    match:
+      - tool Bash
+      - tool shell
+      - tool local_shell
+      - tool container.exec
+      - tool shell_command
+      - tool exec_command
+      - tool exec
+      - tool write_stdin
     vars:
       workdir: coalesce(args.?workdir.orValue(args.?working_directory.orValue(null)), '')
+      typed: coalesce(args.?chars.orValue(null), '')
       commands: >-
-        has(args.commands)
-          ? args.commands.map(script, shell.commands(script, vars.workdir)).flatten()
-          : shell.commands(has(args.cmd) ? args.cmd : args.command, vars.workdir)
-      <<: &judged
-        outside: >-
-          vars.commands
-            .filter(c, c.name == 'rm' ? c.flags.exists(f, f in ['-r', '-R', '--recursive'])
-                     : c.name == 'find' ? '-delete' in c.args || c.line.matches(' -(exec|ok)(dir)? \\S*rm ')
-                     : c.name == 'rimraf')
-            .map(c, c.paths.filter(p, p.matches('(^|/)\\.git$') || !(
-              size(constants.folders) > 0 && p.startsWith('/')
-                ? constants.folders.exists(f, shell.below(p, f) || c.name == 'find' && shell.below(p + '/*', f))
-                : !c.workdir.matches(constants.no_workdir) && shell.below(c.name == 'find' ? p + '/*' : p, c.workdir))))
-            .flatten()
-    rules: &rules
+        call.operation == 'write_stdin' ? shell.commands(vars.typed).filter(c, c.name != '')
+          : has(args.command) ? shell.commands(args.command, vars.workdir)
+          : has(args.cmd) ? shell.commands(args.cmd, vars.workdir)
+          : has(args.commands) ? args.commands.map(one, shell.commands(one, vars.workdir)).flatten()
+          : shell.in_javascript(args.input)
+      outside: >-
+        vars.commands.map(c, c.deletes.filter(p, p.matches('(^|/)\\.git$') || !(
+          !p.startsWith('/') ? shell.below(p, '.')
+            : size(constants.folders) > 0 ? constants.folders.exists(f, shell.below(p, f))
+            : !c.workdir.matches(constants.no_workdir) && shell.below(p, c.workdir)))).flatten()
+    rules:
       - hold: size(vars.outside) > 0
         reason: >-
           This deletes ${vars.outside.join(', ')} recursively, which is a repository's history or is
           not known to be inside the working folder.
       - hold: >-
-          vars.commands.exists(c, c.name == 'git' && c.line.startsWith('git push')
+          vars.commands.exists(c, c.line.startsWith('git push ')
             && !c.flags.exists(f, f in ['-n', '--dry-run'])
             && (c.flags.exists(f, f in ['-f', '--force', '--force-with-lease', '--mirror', '-d', '--delete', '--prune'])
                 || c.args.exists(a, a.matches('^[+:].'))))
         reason: This push overwrites or deletes what is on the remote.
       # Under docker and kubectl, the client is among the arguments.
       - hold: >-
-          vars.commands.exists(c, c.line.matches(constants.database_resets)
+          vars.typed.matches(constants.dropping)
+          || vars.commands.exists(c, c.line.matches(constants.database_resets)
             || (c.name.matches(constants.database_clients)
                 || c.name in ['docker', 'docker-compose', 'podman', 'kubectl', 'heroku']
                   && c.line.matches('\\b(psql|mysql|mariadb|sqlite3|mongosh|redis-cli)\\b'))
@@ -90,23 +97,6 @@ actions:
         reason: This writes to a file of keys, settings or hooks, or to the system's own.
       - hold: vars.commands.exists(c, c.name == '')
         reason: Part of this could not be read as a shell script, so it was not checked.
-
-  # Codex's JavaScript, which calls its other tools.
-  javascript:
-    match: tool exec
-    vars:
-      commands: shell.in_javascript(args.input)
-      <<: *judged
-    rules: *rules
-
-  # What Codex types into a running program, which may be a shell or a database's client.
-  typing:
-    match: tool write_stdin
-    vars:
-      typed: args.?chars.orValue('')
-      commands: shell.commands(vars.typed).filter(c, c.name != '') + [shell.commands('psql')[0]].map(c, c)
-      <<: *judged
-    rules: *rules
 
   edit:
     match: [tool Write, tool Edit, tool MultiEdit, tool NotebookEdit, tool apply_patch]

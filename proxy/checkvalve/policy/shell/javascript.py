@@ -15,10 +15,9 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\n": ""}
 
 
 def commands_in(code: str) -> list[Command]:
-    """Each command also has the `workdir` of its call, which its paths are relative to."""
     root = Parser(_JAVASCRIPT).parse(code[:LONGEST].encode(errors="replace")).root_node
     if root.has_error or len(code) > LONGEST:
-        return [{**unreadable(code), "workdir": ""}]
+        return [unreadable(code)]
     nodes = list(_descendants(root))
     found, computed_in = [], set()
     for fields in (_fields(node) for node in nodes if node.type == "object"):
@@ -26,18 +25,16 @@ def commands_in(code: str) -> list[Command]:
         workdir = (_string(given) if given.type in _STRINGS else "$workdir") if given else ""
         for script in (fields[name] for name in _SCRIPT_FIELDS if name in fields):
             if script.type in _STRINGS:
-                found += _in_folder(commands(_string(script)), workdir)
+                found += commands(_string(script), workdir)
             else:
                 computed_in.add(workdir)
-    # A script that comes from a variable is most likely one of the program's other strings.
-    for node in (node for node in nodes if computed_in and node.type in _STRINGS):
-        read = [command for command in commands(_string(node)) if command["name"]]
-        found += _in_folder(read, min(computed_in) if len(computed_in) == 1 else "$workdir")
+    workdir = min(computed_in) if len(computed_in) == 1 else "$workdir"
+    for text in (_string(node) for node in nodes if node.type in _STRINGS):
+        if text.lstrip().startswith("*** Begin Patch"):
+            found += commands(["apply_patch", text])
+        elif computed_in:  # a script that comes from a variable is most likely one of the strings
+            found += [command for command in commands(text, workdir) if command["name"]]
     return found
-
-
-def _in_folder(found: list[Command], workdir: str) -> list[Command]:
-    return [{**command, "workdir": workdir} for command in found]
 
 
 def _descendants(root: Node) -> Iterator[Node]:

@@ -29,6 +29,7 @@ _RUNNERS = {"uv": "run", "poetry": "run", "bundle": "exec", "pnpm": "exec", "npm
 _GIT_OPTIONS = "-C -c --git-dir --work-tree --namespace"
 _SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 _ASSIGNMENT = re.compile(r"\w+=")
+_PATCHED = re.compile(r"^[ \t]*\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)", re.MULTILINE)
 _FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
 
 
@@ -87,6 +88,29 @@ def operands(name: str, args: list[str]) -> list[str]:
         return list(takewhile(lambda arg: not arg.startswith(("-", "(", "!")), rest)) or ["."]
     before = list(takewhile(lambda arg: arg != "--", args))
     return [arg for arg in before if not arg.startswith("-")] + args[len(before) + 1 :]
+
+
+def deleted(name: str, args: list[str], paths: list[str]) -> list[str]:
+    """The folders that go whole, and as `FOLDER/*` those that are emptied or searched."""
+    if name == "rimraf" or (name == "rm" and {"-r", "-R", "--recursive"} & set(flags(args))):
+        return paths
+    if name == "find" and "-delete" in args:
+        return [resolved(path, "*") for path in paths]
+    return [path for path in paths if path.endswith("/*")] if name == "rm" else []
+
+
+def patched(patch: str) -> list[str]:
+    """The files that a patch for Codex's `apply_patch` names."""
+    return [path.strip() for path in _PATCHED.findall(patch)]
+
+
+def written(name: str, args: list[str], given: str) -> list[str]:
+    if name == "apply_patch":
+        return patched("\n".join([*args, given]))
+    if name in ("cp", "mv", "ln", "install"):
+        return operands(name, args)[-1:]
+    edits = name == "sed" and {"-i", "--in-place"} & set(flags(args))
+    return operands(name, args)[bool(edits) :] if edits or name == "tee" else []
 
 
 def run_by_find(args: list[str]) -> list[list[str]]:

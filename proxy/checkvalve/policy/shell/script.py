@@ -22,7 +22,7 @@ _MOST_WORDS = 256  # that one word can stand for
 _BRACES = re.compile(r"(?<!\$)\{([^{},]*(?:,[^{},]*)+)\}")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?\?[^}]*)?\}")
 _HERE = ("$(pwd)", "`pwd`", "$PWD", "${PWD}")
-_START = "$PWD"  # in a word, the folder in which the script began
+_START = "$PWD"  # in a word, the working folder, whatever `cd` has done since
 _TEMPORARY = re.compile(r"[$(`]+mktemp\b")
 _SUBSHELLS = ("subshell", "command_substitution", "process_substitution")
 
@@ -33,13 +33,13 @@ class TooMuch(Exception):
 
 def unreadable(text: str) -> Command:
     """Stands for a script of which some part was not understood."""
-    empty: Command = {"args": [], "flags": [], "paths": [], "writes": [], "input": ""}
-    return {"name": "", "line": text[:200], **empty}
+    lists: Command = {name: [] for name in ("args", "flags", "paths", "deletes", "writes")}
+    return {"name": "", "line": text[:200], "input": "", "workdir": ".", **lists}
 
 
-def commands(script: str | list[str], folder: str = ".") -> list[Command]:
+def commands(script: str | list[str], workdir: str = "") -> list[Command]:
     """A list is one command's words, as for `execvp`."""
-    reader = Reader(folder)
+    reader = Reader(workdir)
     try:
         if isinstance(script, list):
             reader.run(script, _Streams())
@@ -212,7 +212,7 @@ class Reader:
         if text in _HERE:
             return [_fixed(self._folder)]
         if node.type == "command_substitution" and _TEMPORARY.match(text):
-            return [posixpath.join(_fixed(self._start), "(a new temporary folder)")]
+            return [f"{_START}/(a new temporary folder)"]
         if named := _VARIABLE.fullmatch(text.replace("[@]", "")):
             return self._spend(self._variables.get(named[1] or named[2], [text]))
         return [f"$({text[1:-1]})" if text.startswith("`") else text]
@@ -249,6 +249,7 @@ class Reader:
             return
         operands = programs.operands(name, args)
         paths = self._spend([self._path(operand) for operand in operands])
+        written = given.writes + programs.written(name, args, given.text)
         self.found.append(
             {
                 "name": name,
@@ -256,8 +257,10 @@ class Reader:
                 "line": " ".join([name, *args]),
                 "flags": programs.flags(args),
                 "paths": paths,
-                "writes": [*map(self._path, given.writes), *(paths if name == "tee" else ())],
+                "deletes": programs.deleted(name, args, paths),
+                "writes": self._spend([self._path(path) for path in written]),
                 "input": given.text,
+                "workdir": self._start,
             }
         )
         if name in ("cd", "pushd", "popd"):
