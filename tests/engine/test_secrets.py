@@ -46,6 +46,7 @@ actions:
 S = "Zq7/plant+ed&9"
 MARKS = ["Zq7", "plant"]  # they survive any escaping
 WORD = "Zq7plant9"  # for places where a secret has no punctuation
+SHAPED = "sk_" + "live_" + WORD * 3  # for places that have no telling name
 
 
 def in_json(**fields):
@@ -85,6 +86,11 @@ PLACES = {
     "setting": in_json(env=[{"name": "DB_PASSWORD", "value": S}]),
     "form": {"data": {"user[password]": S}},
     "multipart": {"data": {"password": S}, "files": {"f": ("f.txt", b"x")}},
+    "free text": in_json(note=f"Use {SHAPED}, please."),
+    "a key in the path": {"url": f"/other/{SHAPED}"},
+    "a key in the query": {"params": {"q": f"is {SHAPED}"}},
+    "a key in a header": {"headers": {"X-Note": SHAPED}},
+    "a key as a name": in_json(**{SHAPED: 1}),
     "xml": as_text(f"<login><password>{WORD}</password></login>", "application/xml"),
     "broken json": as_text(f'{{"password": "{S}", ', "application/json"),
     "graphql": {"url": "/graphql", **in_json(query=LOGIN)},

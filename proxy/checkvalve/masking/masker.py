@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote, unquote_plus
 
 from checkvalve.masking import names, texts
-from checkvalve.masking.scanner import Hit, Scanner, replaced
+from checkvalve.masking.scanner import Scanner, replaced
 
 MASK = "***"
 LONGEST_TEXT = 2000
@@ -66,7 +66,7 @@ class Masker:
             may_have_fields = ":" in value or "=" in value or "<" in value
             value = self._text(value, parent, found) if may_have_fields else value
             if len(value) >= self.scanner.shortest:
-                value = self.free_text(value, found)
+                value = self.free_text(value)
             more = len(value) - LONGEST_TEXT
             return f"{value[:LONGEST_TEXT]}… {more} more" if clip and more > 0 else value
         if isinstance(value, dict):
@@ -83,18 +83,13 @@ class Masker:
                 value = [*value[:_LONGEST_LIST], f"… {len(value) - _LONGEST_LIST} more"]
             return [self.mask(item, clip=clip, parent=parent, found=found) for item in value]
         if isinstance(value, int) and value >= _LEAST_CARD and self.scanner.to_mask(str(value)):
-            return self.free_text(str(value), found)
+            return self.free_text(str(value))
         return value
 
-    def free_text(self, text: str, found: Found = None) -> str:
+    def free_text(self, text: str) -> str:
         """Each secret gives way to the mask and its kind, as in `***(stripe-key)`."""
-        if not (hits := self.scanner.to_mask(text)):
-            return text
-
-        def stand_in(hit: Hit) -> str:
-            return f"{_hidden(text[hit.start : hit.end], found)}({hit.kind})"
-
-        return replaced(text, hits, stand_in)
+        hits = self.scanner.to_mask(text)
+        return replaced(text, hits, lambda hit: f"{MASK}({hit.kind})") if hits else text
 
     def _with_names_masked(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Text that is sent as a form becomes the name of a field."""
@@ -146,7 +141,7 @@ class Masker:
         """A path and query, with their secrets masked and all else as it was spelt."""
         path, _, query = target.partition("?")
         if not query:
-            return self.free_text(target, found)
+            return self.free_text(target)
         fields = [field.partition("=") for field in query.split("&")]
         pairs = [(unquote_plus(name), unquote_plus(value)) for name, _, value in fields]
         masker = self._beside(dict(pairs), "?").also([("?", name) for name in names.URL_SECRETS])
@@ -156,7 +151,7 @@ class Masker:
             shown.append(
                 spelt + equals + (quote(masked, "*()") if equals and masked != value else given)
             )
-        return self.free_text(f"{path}?{'&'.join(shown)}", found)
+        return self.free_text(f"{path}?{'&'.join(shown)}")
 
     def secrets_in(self, value: Any) -> set[str]:
         found: set[str] = set()

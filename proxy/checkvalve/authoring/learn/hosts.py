@@ -23,7 +23,7 @@ unmatched: {{read: allow, write: allow}}
 breaker: false  # one host's outage says nothing about the others
 
 rules:
-  - hold: size(secrets()) > 0
+  - block: size(secrets()) > 0
     reason: "The call carries a secret: ${{secrets().join(', ')}}."
 """
 _TESTS = """\
@@ -31,8 +31,8 @@ tests:
   an ordinary call passes:
     - {call: GET /}
 
-  a call that carries a secret waits for a person:
-    - {call: POST /, args: {text: 4242 4242 4242 4242}, expect: held}
+  a call that carries a secret is blocked:
+    - {call: POST /, args: {text: the card is 4242 4242 4242 4242}, expect: blocked}
 """
 
 
