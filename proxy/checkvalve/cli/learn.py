@@ -61,33 +61,41 @@ def learn(
     """Draft policies from the log, or from HAR or mitmproxy flow FILES. Never overwrites a file."""
     from checkvalve.authoring.draft.files import draft_files, write_new
     from checkvalve.authoring.learn.drafting import learn as draft_from
+    from checkvalve.authoring.learn.hosts import Hosts
     from checkvalve.authoring.learn.traffic import from_file, from_log
     from checkvalve.history.source import open_log
 
     if files and (run or since or apis):
         raise UsageError("--run, --since and --api are for the log; narrow a file with --host")
+    unknown = Hosts()
     with contextlib.ExitStack() as stack:
         if files:
             traffic: Any = itertools.chain.from_iterable(map(from_file, files))
         else:
             log = stack.enter_context(open_log(redis, namespace))
-            traffic = from_log(log.calls(run, since and time.time() - since))
+            traffic = from_log(unknown.read(log, run, since and time.time() - since))
         wanted = (
             seen
             for seen in traffic
             if (not apis or seen.api in apis)
             and (not hosts or any(_is_host(seen.origin, host) for host in hosts))
         )
-        drafts = draft_from(wanted, _bases_in(policies) if policies or files else _usual_bases())
-    if not drafts:
+        bases = _bases_in(policies) if policies or files else _usual_bases()
+        drafts = draft_from(wanted, bases)
+    unknown.keep(lambda url: not apis and (not hosts or any(_is_host(url, h) for h in hosts)))
+    guarded = [url for urls in bases.values() for url in urls]
+    unknown.keep(lambda url: not any(base.covers(url.host, url.port) for base in guarded))
+    if not drafts and not unknown.allowed:
         where = ", ".join(files) or "the log"
         hint = "" if files else "; record some with `checkvalve run --shadow`"
         raise CheckvalveError(f"there is no such successful call in {where}{hint}")
     if name and len(drafts) > 1:
         found = ", ".join(draft.upstreams[0] for draft in drafts)
         raise UsageError(f"--name needs one API; choose with --host or --api from {found}")
-    drafts[0].api = name or drafts[0].api
-    report_written(write_new(Path(out), draft_files(drafts)), drafts, out, as_json)
+    if drafts:
+        drafts[0].api = name or drafts[0].api
+    new = draft_files(drafts) | unknown.allow_list([*bases, *(draft.api for draft in drafts)])
+    report_written(write_new(Path(out), new), drafts, out, as_json, unknown.allowed)
 
 
 def _is_host(origin: "BaseUrl", wanted: str) -> bool:

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -171,7 +172,8 @@ def _draft(
     return Draft(api_name(base), [as_written(base)], "A first policy, which only names the API.")
 
 
-def report_written(files: list[Path], drafts: list["Draft"], out: str, as_json: bool) -> None:
+def report_written(files: list[Path], drafts: list["Draft"], out: str, as_json: bool, hosts: Sequence[str] = ()) -> None:
+    """`hosts` are those of an allow-list among the files."""
     apis = [
         {
             "api": draft.api,
@@ -187,7 +189,7 @@ def report_written(files: list[Path], drafts: list["Draft"], out: str, as_json: 
         for draft in drafts
     ]
     if as_json:
-        print_json({"files": list(map(str, files)), "apis": apis})
+        print_json({"files": list(map(str, files)), "apis": apis} | ({"hosts": hosts} if hosts else {}))
         return
     say(f"Wrote {', '.join(map(str, files))}.")
     for api, draft in zip(apis, drafts, strict=True):
@@ -197,6 +199,8 @@ def report_written(files: list[Path], drafts: list["Draft"], out: str, as_json: 
             say(f"  {draft.summary_text()}")
         if draft.notes:
             say(f"  Notes at the top of the policy: {len(draft.notes)}. First: {draft.notes[0]}")
+    if hosts:
+        say(f"An allow-list for --unknown-hosts block (hosts: {len(hosts)}). First: {hosts[0]}")
     folder = shlex.quote(out)
     say(f"Test it:   checkvalve test {folder}")
     stdio = next((draft.api for draft in drafts if draft.upstreams == ["stdio"]), None)

@@ -1,14 +1,14 @@
 """Drafts an allow-list from the hosts that agents called and no policy named."""
 
+import contextlib
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
 
+from checkvalve.authoring.draft.model import unused
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.verdicts import Verdict
 from checkvalve.eventlog.events import UNKNOWN_HOST, CallEvent, from_json
-
-API = "allowed-hosts"
+from checkvalve.history.source import Log
 
 _POLICY = """\
 # The hosts that agents called, and that no policy named. Take out those that they do not need, and
@@ -37,36 +37,39 @@ tests:
 
 
 class Hosts:
-    def __init__(self, run: str | None = None) -> None:
-        self._run = run
-        self.passed: set[BaseUrl] = set()
-        self.blocked: set[BaseUrl] = set()
+    def __init__(self) -> None:
+        self._passed: dict[BaseUrl, bool] = {}  # whether any call to it did
 
-    def calls_among(self, events: Iterable[Any]) -> Iterator[CallEvent]:
-        """Notes the hosts on the way, so that the log is read once."""
-        for event in map(from_json, events):
+    @property
+    def allowed(self) -> list[str]:
+        return sorted({url.origin for url, has_passed in self._passed.items() if has_passed})
+
+    def read(self, log: Log, run: str | None, since: float | None) -> Iterator[CallEvent]:
+        """The log's calls. The hosts are noted on the way, as a long log is slow to read."""
+        for event in map(from_json, log.export(None, since)):
+            if run and not f"{event.run}.".startswith(f"{run}."):
+                continue
             if isinstance(event, CallEvent):
                 yield event
-            elif event.kind == UNKNOWN_HOST and self._is_wanted(event.run or ""):
-                self._add(event.host or "", event.verdict)
+            elif event.kind == UNKNOWN_HOST:
+                self._add(event.host or "", event.verdict == Verdict.ALLOWED)
 
-    def _is_wanted(self, run: str) -> bool:
-        return not self._run or f"{run}.".startswith(f"{self._run}.")
+    def _add(self, host: str, has_passed: bool) -> None:
+        if "*" not in host:  # in a policy it would be a wildcard
+            with contextlib.suppress(ValueError):
+                url = BaseUrl.parse(host)
+                self._passed[url] = has_passed or self._passed.get(url, False)
 
-    def _add(self, host: str, verdict: str | None) -> None:
-        try:
-            url = BaseUrl.parse(host)
-        except ValueError:
-            return
-        if "*" not in host:  # from an agent, it is no wildcard to allow
-            (self.passed if verdict == Verdict.ALLOWED else self.blocked).add(url)
+    def keep(self, is_wanted: Callable[[BaseUrl], bool]) -> None:
+        self._passed = {url: passed for url, passed in self._passed.items() if is_wanted(url)}
 
-
-def allow_list(passed: Iterable[BaseUrl], blocked: Iterable[BaseUrl]) -> dict[str, bytes]:
-    """The files of a policy. A host that was blocked is only offered, in a comment."""
-    allowed = sorted({url.origin for url in passed})
-    lines = [f"  - {json.dumps(origin)}" for origin in allowed]
-    refused = sorted({url.origin for url in blocked} - set(allowed))
-    lines += [f"  # - {json.dumps(origin)}  # was blocked" for origin in refused]
-    policy = _POLICY.format(api=API, hosts="\n".join(lines))
-    return {f"{API}.yaml": policy.encode(), f"{API}.test.yaml": _TESTS.encode()}
+    def allow_list(self, taken: Collection[str]) -> dict[str, bytes]:
+        """A policy's files, under a name that is not taken. A blocked host is only a comment."""
+        if not (allowed := self.allowed):
+            return {}
+        blocked = sorted({url.origin for url in self._passed} - set(allowed))
+        lines = [f"  - {json.dumps(origin)}" for origin in allowed]
+        lines += [f"  # - {json.dumps(origin)}  # was blocked" for origin in blocked]
+        api = unused("allowed-hosts", taken)
+        policy = _POLICY.format(api=api, hosts="\n".join(lines))
+        return {f"{api}.yaml": policy.encode(), f"{api}.test.yaml": _TESTS.encode()}
