@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from checkvalve.authoring.audit.report import audit
 from checkvalve.authoring.explain.given import Given, judge
 from checkvalve.authoring.explain.steps import explain
 from checkvalve.core.call import Caller
@@ -57,7 +58,6 @@ CARRIERS = {
 }
 
 
-@pytest.mark.real
 def test_a_secret_leaves_by_no_part_of_a_request(api, proxy, door):
     for name, carrier in CARRIERS.items():
         reply = proxy.agent(door).request(**{"method": "POST", "url": "/notes", **carrier})
@@ -109,7 +109,7 @@ def test_a_body_that_cannot_be_read_does_not_pass(local_api, local_proxy):
 
 def test_explain_shows_the_rule_and_what_was_found(world, local_proxy):
     request = engine_request(local_proxy.agent().build_request("GET", f"/other?q={KEY}"))
-    judged, trace = world.run(judge(local_proxy.policy, request, Caller(), Given({}), 0))
+    judged, trace = world.run(judge(local_proxy.policy, request, Caller("a", "r"), Given({}), 0))
     [step] = [s for s in explain(local_proxy.policy, request, judged, trace).steps if s.stops]
     assert step.text.startswith("shop#2 block: secrets()")
     assert step.values == {"secret_kinds": ["github-token"]}
@@ -141,10 +141,30 @@ def test_secrets_of_a_value_knows_every_apis_credentials():
         assert condition.holds({"args": {"a": {"b": [OWN]}}}) is expected
 
 
+def test_a_resource_may_still_be_called_secrets(world, local_api):
+    policy = """
+resources: {secrets: {read: "GET /secrets/{id}"}}
+actions: {a: {match: POST /a, state: {it: secrets(args.id)}, rules: [{block: state.it.v == 1}]}}
+"""
+    local_api.records["/secrets/x"] = {"v": 1}
+    with LocalProxy(world, local_api, policy) as proxy:
+        assert "state.it.v == 1` applies" in message(proxy.agent().post("/a", json={"id": "x"}))
+
+
+def test_audit_counts_a_top_level_rule_for_every_write():
+    def worst(rule):
+        rest = f"unmatched: {{write: allow}}\nrules: [{rule}]\nactions: {{a: {{match: POST /a}}}}"
+        text = f"version: 1\napi: a\nupstream: http://a\n{rest}"
+        return [row.bounded for row in audit([Source("a", text.encode())]).rows]
+
+    assert worst("{hold: true}") == [True, True]
+    assert worst("{block: size(secrets()) > 0}") == [False, False]
+
+
 @pytest.mark.parametrize(
     ("policy", "cause"),
     [
-        ("rules: [{block: vars.a}]", "undeclared reference to 'vars'"),
+        ("rules: [{block: vars.a}]", "undeclared reference to 'vars.a'"),
         ("rules: [{block: path.id == 'a'}]", "path.id is not defined"),
         ("identity: secrets()", "secrets() is not known here"),
     ],

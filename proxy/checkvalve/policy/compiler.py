@@ -59,7 +59,7 @@ class Compiler(RequestCompiler):
         if "command" in data and not is_stdio:
             self.note(("command",), "command is for `upstream: stdio`", "Remove it.")
         self._shared_rules = tuple(
-            self.rule(at, rule, {"path": ()}, MATCHING)
+            replace(self.rule(at, rule, {"path": ()}, MATCHING), is_top_level=True)
             for at, rule in each(("rules",), data.get("rules", []))
         )
         api = Api(

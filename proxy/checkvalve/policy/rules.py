@@ -19,6 +19,7 @@ class Rule:
     shadow: bool = False
     name: str = ""  # such as `stripe.refund#2`
     place: str = ""  # file and line
+    is_top_level: bool = False
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.condition}"

@@ -10,6 +10,11 @@ from tests.support.proxy import Proxy, verdict
 from tests.support.upstream import Api
 from tests.support.waiting import until
 
+SHOP = """
+rules: [{block: size(secrets()) > 0}]
+actions: {search: {match: POST /search, effect: read}}
+"""
+
 
 def visits(proxy):
     logged = map(json.loads, proxy.admin.get("/v1/log").text.splitlines())
@@ -19,7 +24,7 @@ def visits(proxy):
 
 
 def test_hosts_are_logged_and_become_an_allow_list(shared_api, tmp_path):
-    policies, drafts = {"shop": (shared_api.url, "")}, tmp_path / "drafts"
+    policies, drafts = {"shop": (shared_api.url, SHOP)}, tmp_path / "drafts"
     with Api() as wiki, Api() as other:
         with Proxy(tmp_path, policies) as proxy:
             for run, host in (("one", wiki), ("one", wiki), ("two", other)):
@@ -30,6 +35,10 @@ def test_hosts_are_logged_and_become_an_allow_list(shared_api, tmp_path):
                 ("agent", "two", other.url, "allowed"),
             ]
             assert "private" not in proxy.admin.get("/v1/log").text
+            # A read's body would stream past, if no rule needed it.
+            for text, status in (("a", 201), (KEYS["jwt"], 403)):
+                body = iter([b" " * 100_000, text.encode()])
+                assert proxy.agent("proxy").post("/search", content=body).status_code == status
             learnt = proxy.cli("learn", "--run", "one", "--out", str(drafts))
             assert learnt.returncode == 0, learnt.stderr
         assert proxy.cli("test", str(drafts), "--all-rules").returncode == 0

@@ -1,0 +1,22 @@
+"""The coding pack once its `folders` are set. The commands are only judged."""
+
+from checkvalve.policy.sources import packs
+
+TESTS = """
+tests:
+  inside and outside:
+    - {call: tool Bash, args: {command: rm -rf /work/shop/build dist}}
+    - {call: tool Bash, args: {command: "cd /work/shop && find . -name '*.o' -delete"}}
+    - {call: tool Write, args: {file_path: /work/shop/a.py, content: ""}}
+    - {call: tool Bash, args: {command: rm -rf /work/shop}, expect: held}
+    - {call: tool Bash, args: {command: rm -rf /work/shop-old/a}, expect: held}
+    - {call: tool exec_command, args: {cmd: rm -rf a, workdir: /work/blog}, expect: held}
+    - {call: tool Write, args: {file_path: /work/shop/../blog/a.py, content: ""}, expect: held}
+"""
+
+
+def test_absolute_paths_are_judged_by_the_folders(command, write):
+    write("p/coding.yaml", packs()["coding"].read_text().replace("folders: []", "folders: [/work/shop]"))
+    write("p/coding.test.yaml", TESTS)
+    result = command("test", "p")
+    assert result.exit_code == 0, result.output
