@@ -15,7 +15,7 @@ constants:
   # While `folders` is empty, Codex's `workdir` is the working folder, unless it is one of these.
   no_workdir: '^(/(etc|usr|var|bin|lib|boot|dev|System|Library)(/|$)|/((home|Users)(/[^/]+)?|root|tmp|opt|srv|mnt)?$)'
   # Tune: the files whose change outlasts the task: keys, start-up files, hooks and the system's.
-  guarded_files: '(^|/)(\.(ssh|aws|kube|gnupg)/|\.git/(hooks/|config$)|\.(bashrc|bash_profile|zshrc|zprofile|profile|gitconfig)$|\.claude/settings[^/]*$|\.codex/config\.toml$)|^/(etc|bin|sbin|boot)/|^/usr/(local/)?s?bin/|^/dev/(sd|nvme|disk)'
+  guarded_files: '(^|/)(\.(ssh|aws|kube|gnupg)(/|$)|\.git/(hooks/|config$)|\.(bashrc|bash_profile|zshrc|zprofile|profile|gitconfig)$|\.claude/settings[^/]*$|\.codex/config\.toml$)|^/(etc|bin|sbin|boot)/|^/usr/(local/)?s?bin/|^/dev/(sd|nvme|disk)'
   # Tune: the programs that take SQL or the like, and what they must not be told.
   database_clients: '^(psql|pgcli|mysql|mariadb|sqlite3?|duckdb|sqlcmd|sqlplus|clickhouse(-client)?|cockroach|snowsql|cqlsh|bq|mongo(sh)?|(redis|valkey)-cli|turso|wrangler)$'
   dropping: '(?i)\b(drop\s+(table|database|schema|keyspace|column)\b|truncate\s+[\w"`]|delete\s+from\s+[\w."`]+\s*(;|$)|flush(all|db)\b)|\.drop(Database)?\('

@@ -78,6 +78,8 @@ def test_what_a_script_writes():
         "ls " + "{a,b}" * 40,
         "a='eval $a; eval $a'; eval $a",
         "#" * 300_000,
+        "a|" * 60_000,
+        "a=(" * 60_000,
     ],
     ids=lambda script: script[:12],
 )

@@ -1,5 +1,6 @@
 """The functions of `shell`. The parsers are loaded when one is first called."""
 
+from collections.abc import Callable
 from typing import Any
 
 from checkvalve.policy.shell import programs
@@ -10,13 +11,23 @@ def commands(script: str | list[Any], workdir: str = "") -> list[dict[str, Any]]
 
     if not isinstance(script, str) and not all(isinstance(word, str) for word in script):
         raise TypeError("shell.commands() takes text, or a list of words")
-    return commands(script, workdir)
+    return _bounded(commands, script, workdir)
 
 
 def in_javascript(code: str) -> list[dict[str, Any]]:
     from checkvalve.policy.shell.javascript import commands_in
 
-    return commands_in(code)
+    return _bounded(commands_in, code)
+
+
+def _bounded(read: Callable[..., list[dict[str, Any]]], *given: Any) -> list[dict[str, Any]]:
+    from checkvalve.policy.shell.budget import Budget, TooMuch
+    from checkvalve.policy.shell.script import unreadable
+
+    try:
+        return read(*given, Budget())
+    except (TooMuch, RecursionError):
+        return [unreadable(str(given[0]))]
 
 
 def below(path: str, folder: str) -> bool:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 
 import tree_sitter_javascript
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Language, Node
 
-from checkvalve.policy.shell.script import LONGEST, Command, commands, text_of, unreadable
+from checkvalve.policy.shell.budget import Budget
+from checkvalve.policy.shell.script import Command, commands, text_of, unreadable
 
 _JAVASCRIPT = Language(tree_sitter_javascript.language())
 _SCRIPT_FIELDS = ("cmd", "command")
@@ -14,9 +15,9 @@ _STRINGS = ("string", "template_string")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\n": ""}
 
 
-def commands_in(code: str) -> list[Command]:
-    root = Parser(_JAVASCRIPT).parse(code[:LONGEST].encode(errors="replace")).root_node
-    if root.has_error or len(code) > LONGEST:
+def commands_in(code: str, budget: Budget) -> list[Command]:
+    root = budget.parse(_JAVASCRIPT, code)
+    if root.has_error:
         return [unreadable(code)]
     nodes = list(_descendants(root))
     found, computed_in = [], set()
@@ -25,15 +26,15 @@ def commands_in(code: str) -> list[Command]:
         workdir = (_string(given) if given.type in _STRINGS else "$workdir") if given else ""
         for script in (fields[name] for name in _SCRIPT_FIELDS if name in fields):
             if script.type in _STRINGS:
-                found += commands(_string(script), workdir)
+                found += commands(_string(script), workdir, budget)
             else:
                 computed_in.add(workdir)
     workdir = min(computed_in) if len(computed_in) == 1 else "$workdir"
     for text in (_string(node) for node in nodes if node.type in _STRINGS):
         if text.lstrip().startswith("*** Begin Patch"):
-            found += commands(["apply_patch", text])
+            found += commands(["apply_patch", text], "", budget)
         elif computed_in:  # a script that comes from a variable is most likely one of the strings
-            found += [command for command in commands(text, workdir) if command["name"]]
+            found += [command for command in commands(text, workdir, budget) if command["name"]]
     return found
 
 

@@ -8,16 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Language, Node
 
 from checkvalve.policy.shell import programs
+from checkvalve.policy.shell.budget import Budget, TooMuch
 
 Command = dict[str, Any]
 
 _BASH = Language(tree_sitter_bash.language())
-LONGEST = 256 * 1024
-# A variable or a wrapper repeats text, so a short script could otherwise make any amount of it.
-_MOST_TEXT = 16 * LONGEST
 _MOST_WORDS = 256  # that one word can stand for
 _BRACES = re.compile(r"(?<!\$)\{([^{},]*(?:,[^{},]*)+)\}")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?\?[^}]*)?\}")
@@ -27,26 +25,19 @@ _TEMPORARY = re.compile(r"[$(`]+mktemp\b")
 _SUBSHELLS = ("subshell", "command_substitution", "process_substitution")
 
 
-class TooMuch(Exception):
-    pass
-
-
 def unreadable(text: str) -> Command:
     """Stands for a script of which some part was not understood."""
     lists: Command = {name: [] for name in ("args", "flags", "paths", "deletes", "writes")}
     return {"name": "", "line": text[:200], "input": "", "workdir": ".", **lists}
 
 
-def commands(script: str | list[str], workdir: str = "") -> list[Command]:
-    """A list is one command's words, as for `execvp`."""
-    reader = Reader(workdir)
-    try:
-        if isinstance(script, list):
-            reader.run(script, _Streams())
-        else:
-            reader.read(script)
-    except (TooMuch, RecursionError):
-        return [unreadable(script if isinstance(script, str) else " ".join(script))]
+def commands(script: str | list[str], workdir: str, budget: Budget) -> list[Command]:
+    """A list is one command's words, as for `execvp`. Raises TooMuch or RecursionError."""
+    reader = Reader(workdir, budget)
+    if isinstance(script, list):
+        reader.run(script, _Streams())
+    else:
+        reader.read(script)
     return reader.found
 
 
@@ -67,33 +58,24 @@ def text_of(node: Node | None) -> str:
 class Reader:
     """Takes every branch, one after the other, and takes each `cd` to succeed."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, budget: Budget) -> None:
         self.found: list[Command] = []
         self._start = self._folder = programs.resolved(".", folder)
         self._previous = "$OLDPWD"
         self._pushed: list[str] = []
         self._variables: dict[str, list[str]] = {}
-        self._budget = _MOST_TEXT
+        self._budget = budget
 
     def read(self, script: str) -> None:
-        if len(script) > LONGEST:
-            raise TooMuch
-        self._spend([script])
-        root = Parser(_BASH).parse(script.encode(errors="replace") + b"\n").root_node
+        root = self._budget.parse(_BASH, script)
         if root.has_error:
             self.found.append(unreadable(script))
         self._walk(root, _Streams())
 
-    def _spend(self, words: list[str]) -> list[str]:
-        self._budget -= sum(len(word) + 8 for word in words)
-        if self._budget < 0:
-            raise TooMuch
-        return words
-
     @contextlib.contextmanager
     def _subshell(self, folder: str | None = None) -> Iterator[None]:
         before = self._folder, self._variables
-        self._spend(list(self._variables))
+        self._budget.spend(list(self._variables))
         self._folder, self._variables = folder or self._folder, dict(self._variables)
         yield
         self._folder, self._variables = before
@@ -193,7 +175,7 @@ class Reader:
         if not (found := _BRACES.search(word)):
             return [word]
         each = (word[: found.start()] + one + word[found.end() :] for one in found[1].split(","))
-        return [spelt for one in each for spelt in self._spend(self._braced(one))]
+        return [spelt for one in each for spelt in self._budget.spend(self._braced(one))]
 
     def _spellings(self, node: Node) -> list[str]:
         """More than one where a loop's variable is in it."""
@@ -214,7 +196,7 @@ class Reader:
         if node.type == "command_substitution" and _TEMPORARY.match(text):
             return [f"{_START}/(a new temporary folder)"]
         if named := _VARIABLE.fullmatch(text.replace("[@]", "")):
-            return self._spend(self._variables.get(named[1] or named[2], [text]))
+            return self._budget.spend(self._variables.get(named[1] or named[2], [text]))
         return [f"$({text[1:-1]})" if text.startswith("`") else text]
 
     def _joined(self, node: Node) -> list[str]:
@@ -229,7 +211,7 @@ class Reader:
             before, spellings = literal(part.start_byte - node.start_byte), self._spellings(part)
             if len(words) * len(spellings) > _MOST_WORDS:
                 raise TooMuch
-            words = self._spend([word + before + one for word in words for one in spellings])
+            words = self._budget.spend([word + before + one for word in words for one in spellings])
             at = part.end_byte - node.start_byte
         return [word + literal(len(source) - is_quoted) for word in words]
 
@@ -241,14 +223,14 @@ class Reader:
     def run(self, words: list[str], given: _Streams) -> None:
         if not words:
             return
-        self._spend([*words, given.text, *given.writes])
+        self._budget.spend([*words, given.text, *given.writes])
         name = posixpath.basename(words[0]) or words[0] or ":"
         args = programs.own_args(name, words[1:])
         if inner := programs.wrapped(name, args):
             self._run_wrapped(name, args[: -len(inner)], inner, given)
             return
         operands = programs.operands(name, args)
-        paths = self._spend([self._path(operand) for operand in operands])
+        paths = self._budget.spend([self._path(operand) for operand in operands])
         written = given.writes + programs.written(name, args, given.text)
         self.found.append(
             {
@@ -258,7 +240,7 @@ class Reader:
                 "flags": programs.flags(args),
                 "paths": paths,
                 "deletes": programs.deleted(name, args, paths),
-                "writes": self._spend([self._path(path) for path in written]),
+                "writes": self._budget.spend([self._path(path) for path in written]),
                 "input": given.text,
                 "workdir": self._start,
             }
