@@ -1,6 +1,6 @@
 """What `secrets()` finds where there should be nothing, and how its time grows with the size.
 
-    python -m tests.benchmarks.secret_scan [--show]
+python -m tests.benchmarks.secret_scan [--show]
 """
 
 import base64

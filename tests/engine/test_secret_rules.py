@@ -50,11 +50,17 @@ CARRIERS = {
     "form": {"data": {"a": KEY}},
     "file": {"files": {"f": ("f.bin", b"\xff\0" + KEY.encode())}},
     "bytes": {"content": b"\xff\0" + KEY.encode()},
-    "utf-16": {"content": KEY.encode("utf-16"), "headers": {"Content-Type": "text/csv; charset=utf-16"}},
+    "utf-16": {
+        "content": KEY.encode("utf-16"),
+        "headers": {"Content-Type": "text/csv; charset=utf-16"},
+    },
     "gzip": {"content": gzip.compress(KEY.encode()), "headers": {"Content-Encoding": "gzip"}},
     "a read's body": {"url": "/search", "content": KEY},
     "unmatched write": {"url": "/other", "json": {"a": KEY}},
-    "mcp": {"url": "/mcp", "json": {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": SAY}},
+    "mcp": {
+        "url": "/mcp",
+        "json": {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": SAY},
+    },
 }
 
 
@@ -116,15 +122,16 @@ def test_explain_shows_the_rule_and_what_was_found(world, local_proxy):
 
 
 def test_replay_rests_on_what_was_recorded_and_never_on_a_mask(world, local_api):
-    def replayed(then, now):
+    def replayed(then, now, text=f"pay {CARD} now"):
         with LocalProxy(world, local_api, then) as proxy:
-            proxy.agent().post("/notes", json={"text": f"pay {CARD} now"})
+            proxy.agent().post("/notes", json={"text": text})
             replay = Replay(policy_of(LocalApi.url, now))
             changes = [change.now for change in replay.changes(map(from_json, events(proxy)))]
         return changes, [gap.problem for gap in replay.summary().not_recorded]
 
     plain, blocking = "unmatched: {write: allow}", "rules: [{block: size(secrets(%s)) > 0}]"
     assert replayed(POLICY, blocking % "") == (["blocked"], [])
+    assert replayed(POLICY, blocking % "", "nothing") == ([], [])
     assert replayed(plain, blocking % "") == ([], ["secrets() was not recorded"])
     assert replayed(plain, blocking % "args.text") == ([], ["args.text is masked in the log"])
 

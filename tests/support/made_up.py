@@ -31,7 +31,9 @@ KEYS = {
     "jwt": ".".join([_json_part('{"alg":"HS256"}'), _json_part('{"sub":"ada1"}'), chars(43)]),
     "npm-token": "np" + "m_" + chars(36),
     "openai-key": "sk-" + "proj-" + chars(120),
-    "private-key": "\n".join([f"-----BEGIN {_LABEL}", chars(64), chars(64), "Zq==", f"-----END {_LABEL}"]),
+    "private-key": "\n".join(
+        [f"-----BEGIN {_LABEL}", chars(64), chars(64), "Zq==", f"-----END {_LABEL}"]
+    ),
     "pypi-token": "pypi" + "-AgE" + chars(100),
     "sendgrid-key": ".".join(["SG", chars(22), chars(43)]),
     "shopify-token": "shp" + "at_" + chars(32, _HEX),

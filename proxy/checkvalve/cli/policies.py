@@ -172,7 +172,9 @@ def _draft(
     return Draft(api_name(base), [as_written(base)], "A first policy, which only names the API.")
 
 
-def report_written(files: list[Path], drafts: list["Draft"], out: str, as_json: bool, hosts: Sequence[str] = ()) -> None:
+def report_written(
+    files: list[Path], drafts: list["Draft"], out: str, as_json: bool, hosts: Sequence[str] = ()
+) -> None:
     """`hosts` are those of an allow-list among the files."""
     apis = [
         {
@@ -189,7 +191,9 @@ def report_written(files: list[Path], drafts: list["Draft"], out: str, as_json: 
         for draft in drafts
     ]
     if as_json:
-        print_json({"files": list(map(str, files)), "apis": apis} | ({"hosts": hosts} if hosts else {}))
+        print_json(
+            {"files": list(map(str, files)), "apis": apis} | ({"hosts": hosts} if hosts else {})
+        )
         return
     say(f"Wrote {', '.join(map(str, files))}.")
     for api, draft in zip(apis, drafts, strict=True):

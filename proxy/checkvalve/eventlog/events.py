@@ -58,6 +58,7 @@ class LoggedRequest(Shape):
     remembered: list[str] = []
     unread: bool = False  # the body streamed past, is too large, or cannot be read
     websocket: bool = False
+    scanned: bool = False  # the policy asked for `secrets()`
     readings: list[LoggedReading] = []
     repeated: list[Any] = []  # the paths of fields that were given twice
 
@@ -115,7 +116,7 @@ class LoggedFacts(Shape):
     query: Any = None
     body: Any = UNSET
     headers: Any = UNSET
-    secret_kinds: list[str] | None = None  # what `secrets()` gave, if the policy asked
+    secret_kinds: list[str] | None = None  # what `secrets()` found
     run: Any = None
     state: Any = None
     vars: Any = None

@@ -11,7 +11,9 @@ from checkvalve.masking.masker import MASK
 from checkvalve.policy.expressions import Failed
 
 _CLIPPED = re.compile(r"… [0-9]+ more\Z")
-_MASKED_FIELD = re.compile(rf"""(?:[>=:]\s*["']*|//){re.escape(MASK)}|{re.escape(MASK)}\([a-z-]+\)""")
+_MASKED_FIELD = re.compile(
+    rf"""(?:[>=:]\s*["']*|//){re.escape(MASK)}|{re.escape(MASK)}\([a-z-]+\)"""
+)
 
 
 class NotRecorded(Exception):

@@ -17,6 +17,7 @@ from checkvalve.eventlog.lost import Lost, NotRecorded, losses, restored, whole
 from checkvalve.masking.masker import LONGEST_TEXT
 from checkvalve.policy.model import Action, Api, Policy
 from checkvalve.policy.redactor import Redactor
+from checkvalve.policy.secrets.function import KINDS
 from checkvalve.wire.formtypes import typed
 from checkvalve.wire.payload import Payload
 from checkvalve.wire.protocols.base import Message
@@ -38,6 +39,7 @@ def write_request(
         form=bool(payload.form),
         schema=policy.action(call).schema_name,
         remembered=policy.remembered if call.run_facts else [],
+        scanned=KINDS in call.inputs,
         unread=not isinstance(call.request.body, bytes),
     )
     for reading in (call, *call.other_readings) if call.operation or call.other_readings else ():
@@ -170,8 +172,7 @@ class RecordedRequest:
         return args | _agreed(texts, again, "args")
 
     def secret_kinds(self, call: Call, api: Api) -> Any:
-        kinds = self.facts.secret_kinds
-        return Lost("secrets()") if kinds is None else kinds
+        return (self.facts.secret_kinds or []) if self.logged.scanned else Lost("secrets()")
 
     def args_as_written(self, call: Call) -> Any:
         return {} if (slot := self._slot(call)) is None else self._args[slot]

@@ -20,6 +20,7 @@ _CONSTANT = re.compile(
     rf"//[^\n]*|[bB]?(?:{_STRING})|constants\.(?P<name>\w+)|(?:\.\??)?\w+", re.DOTALL
 )
 _TOKEN = re.compile(rf"//[^\n]*|[bB]?(?:{_STRING})|\w+|\S", re.DOTALL)
+_NO_CODE = re.compile(rf"//[^\n]*|[bB]?(?:{_STRING})|(\w+)", re.DOTALL)
 _NULL_CHECK = re.compile(r"(?<=\w)(?=\s*[!=]=\s*null\b)")
 _ARGUMENT = re.compile(r"args\.(\w+)|args\.\?(\w+)\.orValue\([\w.]+\)")
 _THRESHOLD = re.compile(r"((?:args|vars)(?:\.\w+)+) *([<>])=? *([0-9]+(?:\.[0-9]+)?)")
@@ -86,6 +87,11 @@ def arguments_of(function: str, source: str) -> Iterator[list[str]]:
                 ends = [*starts[1:], token.end()]
                 yield [source[start : end - 1] for start, end in zip(starts, ends, strict=True)]
         before = token[0]
+
+
+def only_code(source: str) -> str:
+    """With spaces in the place of its strings and comments."""
+    return _NO_CODE.sub(lambda found: " " * len(found[0]) if found[1] is None else found[0], source)
 
 
 def chains(tree: Reads) -> Iterator[Chain]:

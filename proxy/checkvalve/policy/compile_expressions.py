@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from checkvalve.core.values import parse_duration
+from checkvalve.masking.scanner import Scanner
 from checkvalve.policy import functions
 from checkvalve.policy.checks import Expectation
 from checkvalve.policy.document import Document, Mistake, Path
@@ -38,6 +39,8 @@ _language = cache(Language)
 
 
 class ExpressionCompiler:
+    scanner: Scanner  # shared by all files
+
     def __init__(self, document: Document) -> None:
         self.document = document
         self.data: dict[str, Any] = document.data
@@ -60,13 +63,13 @@ class ExpressionCompiler:
     def _learn_resources(self, peers: Sequence["ExpressionCompiler"]) -> None:
         self._peers = peers
         self._functions: dict[str, str] = {}
-        declared = []
+        declared = {}
         for peer in peers:
             for resource, read in peer.reads.items():
                 names = [f"{peer.name.replace('-', '_')}.{resource}"]
                 for name in [*names, resource] if peer is self else names:
                     arity = min(len(read.params), functions.MOST_PARAMS)
-                    declared.append(functions.resource_function(name, peer.name, resource, arity))
+                    declared[name] = functions.resource_function(name, peer.name, resource, arity)
                     self._functions[name] = f"{name}({', '.join(read.params)})"
         try:
             self._naming = Language((*MATCHING, "state"), declared)
@@ -95,7 +98,9 @@ class ExpressionCompiler:
         if isinstance(language, tuple):
             language = _language(language)
         try:
-            expression = language.knowing(self._constants).compile(source, condition=condition)
+            expression = language.knowing(self._constants, self.scanner).compile(
+                source, condition=condition
+            )
         except CompileError as error:
             self._note_compile_error(path, source, error, language)
             return language.compile("false")
@@ -112,7 +117,7 @@ class ExpressionCompiler:
         self, path: Path, text: str, fields: Fields, names: tuple[str, ...] = DECIDING
     ) -> Template:
         try:
-            template = Template.parse(text, _language(names).knowing(self._constants))
+            template = Template.parse(text, _language(names).knowing(self._constants, self.scanner))
         except CompileError as error:
             self._note_compile_error(path, text, error, _language(names))
             return Template(())
@@ -199,7 +204,7 @@ class ExpressionCompiler:
             reviewers,
             approvals,
             shadow=entry.get("shadow", False),
-            name=f"{self.name}.{_rule_name(path)}",
+            name=self.name + _rule_name(path),
             place=f"{self.document.file}:{self.document.line(path)}",
         )
 
@@ -219,9 +224,13 @@ class ExpressionCompiler:
 
 
 def _rule_name(path: Path) -> str:
-    """`refund#2` for an action's second rule; `access[3]#1` for one of a third transition."""
+    """After the API's: `.refund#2` for an action's second rule, `.access[3]#1` for one of a third
+    transition, and `#1` at the top level.
+    """
+    if path[0] == "rules":
+        return f"#{int(path[1]) + 1}"
     *steps, number = (part + 1 for part in path if isinstance(part, int))
-    return f"{path[1]}{steps or ''}#{number}"
+    return f".{path[1]}{steps or ''}#{number}"
 
 
 def each(path: Path, value: Any) -> list[tuple[Path, Any]]:

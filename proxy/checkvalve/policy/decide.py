@@ -105,6 +105,8 @@ class _Deciding:
 
     def _apply_action(self, call: Call, scope: Scope) -> None:
         if call.action is None:
+            if rules := self._api.default_action.rules:
+                self._enforce(self._apply_rules(rules, call, scope, ""))
             verdict = "allow" if call.needs_no_action else self._api.unmatched[call.effect]
             if verdict != "allow":
                 shown = call.operation or f"{call.method} {self.redactor.url(call.path)[:200]}"

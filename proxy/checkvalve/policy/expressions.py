@@ -16,9 +16,11 @@ from cel_expr_python.ext import ext_lists, ext_math, ext_optional, ext_strings
 from checkvalve.core.call import Scope
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.values import Repeated, as_text, canonical
+from checkvalve.masking.scanner import Scanner
 from checkvalve.policy import cel_text, functions, mixed_types
 from checkvalve.policy.cel_text import Reads
 from checkvalve.policy.origins import asking
+from checkvalve.policy.secrets import function as secrets
 
 REQUEST_NAMES = ("args", "path", "query", "body", "headers")
 
@@ -57,31 +59,38 @@ class Failed:
 class Language:
     """CEL with a given set of names in sight."""
 
-    def __init__(self, names: Sequence[str], resources: Sequence[cel.FunctionDecl] = ()) -> None:
+    def __init__(
+        self, names: Sequence[str], resources: Mapping[str, cel.FunctionDecl] | None = None
+    ) -> None:
         self.names = tuple(names)
-        self._resources = resources
+        self._resources = resources or {}
+        self.variables = (*names, secrets.KINDS) if "call" in names else self.names
+        self.scanner: Scanner | None = None
         self._environment = self._new_environment()
         self._constants: Mapping[str, Any] = {}
 
-    def knowing(self, constants: Mapping[str, Any]) -> "Language":
-        """The same, with one file's `constants` in sight."""
-        if not constants:
-            return self
+    def knowing(self, constants: Mapping[str, Any], scanner: Scanner | None = None) -> "Language":
+        """The same, with one file's `constants` in sight, and its policy's secrets."""
         other = copy.copy(self)
-        other._constants = constants
+        other._constants, other.scanner = constants, scanner
         return other
 
     def _new_environment(self, config: Any = None, *more: cel.FunctionDecl) -> cel.Env:
         return cel.NewEnv(
             config=config,
-            variables=dict.fromkeys(self.names, cel.Type.DYN),
+            variables=dict.fromkeys(self.variables, cel.Type.DYN),
             extensions=[
                 ext_optional.ExtOptional(),
                 ext_strings.ExtStrings(),
                 ext_lists.ExtLists(),
                 ext_math.ExtMath(),
             ],
-            functions=[*functions.helpers(), *self._resources, *more],
+            functions=[
+                *functions.helpers(),
+                *functions.newer_helpers(self._resources),
+                *self._resources.values(),
+                *more,
+            ],
         )
 
     @cached_property
@@ -95,23 +104,36 @@ class Language:
         except KeyError as error:
             known = ", ".join(self._constants)
             raise CompileError(f"there is no constant {error}; there are: {known}") from None
+        code, scanner = text, None
+        if "secrets" not in self._resources and secrets.is_called(text):
+            if not (scanner := self.scanner) or secrets.KINDS not in self.variables:
+                raise CompileError(secrets.NOT_HERE)
+            code, scanner.is_asked = secrets.with_fact(text), True
         try:
-            program = self._environment.compile(text)
+            program = self._environment.compile(code)
         except (RuntimeError, TypeError) as error:
             first_line = str(error).partition("\n")[0]
             problem = re.sub(r"^.*?<input>:\S+ | \(in container.*", "", first_line)
             raise CompileError(problem) from None
         if condition and program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
             raise CompileError("a condition must be true or false")
-        return Expression(text, program, self)
+        return Expression(text, code, program, self, scanner)
 
 
 class Expression:
-    def __init__(self, source: str, program: cel.Expression, language: Language) -> None:
-        self.source, self._language = source, language
-        self.reads = cel_text.reads(source, language.names)
+    def __init__(
+        self,
+        source: str,
+        code: str,
+        program: cel.Expression,
+        language: Language,
+        scanner: Scanner | None,
+    ) -> None:
+        """`code` is the source as it was compiled. There is a `scanner` if it calls `secrets`."""
+        self.source, self._code, self._language, self._scanner = source, code, language, scanner
+        self.reads = cel_text.reads(code, language.variables)
         # Also what only seems to be named, inside a string: a field left out would read as absent.
-        self._given = cel_text.reads(source, self.reads, also_in_strings=True)
+        self._given = cel_text.reads(code, self.reads, also_in_strings=True)
         self.asks_origins = asking.is_asked_in(source)
         self._program = program
         self._longest = _longest_mapped() if _BUILDS_LISTS.search(source) else 0
@@ -130,7 +152,7 @@ class Expression:
 
     def spare_null_checks(self) -> None:
         """For a replay: `x != null` can then be decided although a field of x was not recorded."""
-        narrower = cel_text.sparing_null_checks(self.source)
+        narrower = cel_text.sparing_null_checks(self._code)
         self._given = cel_text.reads(narrower, self.reads, also_in_strings=True)
 
     def value(self, scope: Scope) -> Any:
@@ -143,6 +165,10 @@ class Expression:
             return self._value(scope)
 
     def _value(self, scope: Scope) -> Any:
+        if self._scanner:
+            if secrets.KINDS in self._given and secrets.KINDS not in scope:
+                raise self.failure(secrets.NOT_HERE)
+            secrets.scanner_in_use.set(self._scanner)
         data = {}
         for name, wanted in self._given.items():
             try:

@@ -7,7 +7,7 @@ import base64
 import itertools
 import json
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,8 @@ from cel_expr_python import cel
 from checkvalve.core.verdicts import Ref
 from checkvalve.policy.origins.asking import came_from
 from checkvalve.policy.origins.links import links
+from checkvalve.policy.secrets.function import kinds_in
+from checkvalve.policy.shell import functions as shell
 
 MOST_PARAMS = 6
 _LONGEST_JSON = 256 * 1024
@@ -82,6 +84,19 @@ def _from_json(text: str) -> Any:
     except (ValueError, RecursionError):
         limit = f"of at most {_LONGEST_JSON} characters"
         raise ValueError(f"json.decode() takes JSON {limit}, with no field given twice") from None
+
+
+def newer_helpers(taken: Container[str]) -> list[cel.FunctionDecl]:
+    """An older policy may have a resource with one of these names, and keeps it."""
+    scripts = [[kind, *more] for kind in (_T.STRING, _T.LIST) for more in ([], [_T.STRING])]
+    declared: list[tuple[str, Iterable[Sequence[cel.Type]], Callable[..., Any]]] = [
+        ("secrets", itertools.product(_JSON_TYPES), kinds_in),
+        ("shell.commands", scripts, shell.commands),
+        ("shell.in_javascript", [[_T.STRING]], shell.in_javascript),
+        ("shell.patched", [[_T.STRING]], shell.patched),
+        ("shell.below", [[_T.STRING, _T.STRING]], shell.below),
+    ]
+    return [_declare(*one) for one in declared if one[0] not in taken]
 
 
 def helpers() -> list[cel.FunctionDecl]:

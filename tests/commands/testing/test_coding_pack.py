@@ -16,7 +16,10 @@ tests:
 
 
 def test_absolute_paths_are_judged_by_the_folders(command, write):
-    write("p/coding.yaml", packs()["coding"].read_text().replace("folders: []", "folders: [/work/shop]"))
+    write(
+        "p/coding.yaml",
+        packs()["coding"].read_text().replace("folders: []", "folders: [/work/shop]"),
+    )
     write("p/coding.test.yaml", TESTS)
     result = command("test", "p")
     assert result.exit_code == 0, result.output

@@ -19,7 +19,9 @@ actions: {search: {match: POST /search, effect: read}}
 def visits(proxy):
     logged = map(json.loads, proxy.admin.get("/v1/log").text.splitlines())
     return [
-        (e["agent"], e["run"], e["host"], e["verdict"]) for e in logged if e["kind"] == "unknown_host"
+        (e["agent"], e["run"], e["host"], e["verdict"])
+        for e in logged
+        if e["kind"] == "unknown_host"
     ]
 
 

@@ -93,7 +93,9 @@ def test_what_only_looks_like_one_is_left(scanner, text):
 
 def test_the_words_around_a_secret_stay_for_the_reviewer(scanner):
     masker = Masker((), scanner)
-    assert masker.mask(f"curl {STRIPE} {b64(OWN)}; ls") == "curl ***(stripe-key) ***(credential); ls"
+    assert (
+        masker.mask(f"curl {STRIPE} {b64(OWN)}; ls") == "curl ***(stripe-key) ***(credential); ls"
+    )
     head, line, *_, end = KEYS["private-key"].split("\n")
     assert "; git push -f; " in masker.mask(f"{head}\n{line}\n; git push -f; {end}")
 

@@ -148,7 +148,8 @@ def _cannot_all_be_reads(pattern: Pattern) -> bool:
 def _prove(policy: Policy, api: Api, action: Action) -> Proof:
     """What holds once shadow mode is off for the action."""
     unmatched = {"hold": "held", "block": "blocked"}.get(api.unmatched["write"])
-    proof = Proof(Values(action).always(action.rules) if action.name else unmatched)
+    always = Values(action).always(action.rules)
+    proof = Proof(always if action.name or always == "blocked" else unmatched or always)
     for workflow in action.workflows:
         add_workflow(proof, policy, api, action, workflow)
     for limit in action.limits:

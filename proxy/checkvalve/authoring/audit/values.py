@@ -109,7 +109,8 @@ class Values:
         return named is not None and all(self.field(name) or name in taken for name in named)
 
     def _own(self) -> list[Expression]:
-        return [*self._action.vars.values(), *(rule.condition for rule in self._action.rules)]
+        rules = (rule for rule in self._action.rules if not rule.is_top_level)
+        return [*self._action.vars.values(), *(rule.condition for rule in rules)]
 
     def caps(self) -> dict[str, float]:
         """The most that a value can be in one call that no person sees."""

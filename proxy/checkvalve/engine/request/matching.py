@@ -19,9 +19,9 @@ from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.routes import READ_METHODS
 from checkvalve.policy.schemas import why_unfit
 from checkvalve.policy.secrets.function import KINDS
-from checkvalve.wire.secrets import outgoing
 from checkvalve.wire.payload import Payload
 from checkvalve.wire.protocols.base import PLAIN, Message
+from checkvalve.wire.secrets import outgoing
 
 # The main reading with the others attached, and what is to be said of the request as a whole.
 _Match = tuple[Call, Action, Message, list[ResourceView]]

@@ -12,9 +12,9 @@ from checkvalve.masking.scanner import Scanner
 from checkvalve.policy import cel_text
 
 KINDS = "secret_kinds"
+NOT_HERE = "secrets() is not known here; use it in a rule or under vars"
 
 _CALLED = re.compile(r"(?<![\w.])secrets\s*\(")
-_ON_THE_REQUEST = re.compile(r"(?<![\w.])secrets\s*\(\s*\)")
 
 # The runtime's functions are shared by all policies, and each policy has its own credentials.
 scanner_in_use: ContextVar[Scanner] = ContextVar("scanner_in_use")
@@ -25,8 +25,9 @@ def is_called(source: str) -> bool:
 
 
 def with_fact(source: str) -> str:
-    for found in reversed(list(_ON_THE_REQUEST.finditer(cel_text.only_code(source)))):
-        source = source[: found.start()] + KINDS + source[found.end() :]
+    for found in reversed(list(_CALLED.finditer(cel_text.only_code(source)))):
+        if (rest := source[found.end() :].lstrip()).startswith(")"):
+            source = source[: found.start()] + KINDS + rest[1:]
     return source
 
 

@@ -140,7 +140,9 @@ class Reader:
             parts = redirect.named_children
             if redirect.type == "file_redirect":
                 targets = redirect.children_by_field_name("destination")
-                if targets and any(c.type in (">", ">>", "&>", "&>>", ">|") for c in redirect.children):
+                if targets and any(
+                    c.type in (">", ">>", "&>", "&>>", ">|") for c in redirect.children
+                ):
                     own.writes += self._words(targets[0])
                 own.more_words += [word for more in targets[1:] for word in self._words(more)]
             elif redirect.type == "herestring_redirect":
@@ -295,7 +297,9 @@ def _below(folders: list[str]) -> list[str]:
 
 
 def _filled(words: list[str], mark: str, items: list[str]) -> list[str]:
-    each = ([word.replace(mark, item) for item in items] if mark in word else [word] for word in words)
+    each = (
+        [word.replace(mark, item) for item in items] if mark in word else [word] for word in words
+    )
     return [word for spellings in each for word in spellings]
 
 

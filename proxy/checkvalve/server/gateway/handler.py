@@ -130,7 +130,12 @@ class Gateway:
         ctx = self._engine.context
         agent, run, host = Redactor(ctx.policy).fields([caller.agent, caller.run, origin])
         event = events.OperatorEvent(
-            kind=events.UNKNOWN_HOST, at=ctx.store.now(), agent=agent, run=run, host=host, verdict=verdict
+            kind=events.UNKNOWN_HOST,
+            at=ctx.store.now(),
+            agent=agent,
+            run=run,
+            host=host,
+            verdict=verdict,
         )
         append = events.of_operator(event, events.HOSTS)
         await ctx.background.persist(lambda: ctx.store.commit([append]))

@@ -125,7 +125,9 @@ class Reroute:
         if any(it.is_guarded(host, port) for it in (self._destinations, *self._once_guarded)):
             return False
         try:
-            await self._clear(client, client.login, data.context.client, _scheme_of(data), host, port)
+            await self._clear(
+                client, client.login, data.context.client, _scheme_of(data), host, port
+            )
         except Refusal as refusal:
             client.refusal = refusal
             return False
@@ -208,7 +210,9 @@ class Reroute:
                 if client.refusal:  # it was decrypted to be told why, not to be passed on
                     raise client.refusal.with_traceback(None)
                 source, via = flow.client_conn, self._proxies.to(scheme, host, port)
-                address = await self._clear(client, login.named(request), source, scheme, host, port)
+                address = await self._clear(
+                    client, login.named(request), source, scheme, host, port
+                )
                 _remove(request, "checkvalve-")
                 flow.metadata["passed"] = host, port
                 # The name is needed to verify a certificate; the address, to reuse a connection.
