@@ -100,7 +100,8 @@ def test_a_held_call_is_shown_masked_and_sent_whole(local_api, local_proxy, meth
         return agent.request(method, "/notes", params={"text": f"pay {CARD}"})
 
     agent = local_proxy.agent()
-    assert verdict(held := call()) == "held"
+    held = call()
+    assert verdict(held) == "held"
     shown = json.dumps(local_proxy.item(call_id(held)))
     assert "pay ***(card-number)" in shown and CARD not in shown
     local_proxy.decide("approve", call_id(held))
@@ -129,7 +130,8 @@ def test_replay_rests_on_what_was_recorded_and_never_on_a_mask(world, local_api)
             changes = [change.now for change in replay.changes(map(from_json, events(proxy)))]
         return changes, [gap.problem for gap in replay.summary().not_recorded]
 
-    plain, blocking = "unmatched: {write: allow}", "rules: [{block: size(secrets(%s)) > 0}]"
+    plain = "unmatched: {write: allow}\n"
+    blocking = plain + "rules: [{block: size(secrets(%s)) > 0}]"
     assert replayed(POLICY, blocking % "") == (["blocked"], [])
     assert replayed(POLICY, blocking % "", "nothing") == ([], [])
     assert replayed(plain, blocking % "") == ([], ["secrets() was not recorded"])

@@ -1,8 +1,8 @@
 """The one way by which anything of a call gets into an event, a queue item, a notice or a reason.
 
-A secret is known by its name or its shape: see `masking`. Copies of it have other names, or none, and are found
-in two ways. An expression's result loses the secrets among the values that this expression reads.
-Any other text loses every secret of the call.
+A secret is known by its name or its shape: see `masking`. Copies of a named one have other names,
+or none, and are found in two ways. An expression's result loses the secrets among the values that
+this expression reads. Any other text loses every secret of the call.
 
 Masking must not become a way to hide things from a reviewer. So the policy's own words are never
 touched, and a value that the call also shows under an ordinary name does not count as a secret.

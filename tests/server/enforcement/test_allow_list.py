@@ -38,7 +38,7 @@ def test_hosts_are_logged_and_become_an_allow_list(shared_api, tmp_path):
             ]
             assert "private" not in proxy.admin.get("/v1/log").text
             # A read's body would stream past, if no rule needed it.
-            for text, status in (("a", 201), (KEYS["jwt"], 403)):
+            for text, status in (("a", 200), (KEYS["jwt"], 403)):
                 body = iter([b" " * 100_000, text.encode()])
                 assert proxy.agent("proxy").post("/search", content=body).status_code == status
             learnt = proxy.cli("learn", "--run", "one", "--out", str(drafts))

@@ -187,7 +187,7 @@ def _is_free_in_cel(name: str, arity: int) -> bool:
     if "_" in name:
         return True
     try:
-        language = Language(UNDOING, [functions.resource_function(name, "", name, arity)])
+        language = Language(UNDOING, {name: functions.resource_function(name, "", name, arity)})
         language.compile(f"{name}({', '.join(['args.a'] * arity)})")
     except (RuntimeError, CompileError):
         return False

@@ -1,4 +1,4 @@
-"""Finds the shell scripts in JavaScript that calls `tools.exec_command({cmd: …})`, as Codex does."""
+"""Finds the shell scripts in Codex's JavaScript, which calls `tools.exec_command({cmd: …})`."""
 
 import re
 from collections.abc import Iterator
