@@ -65,3 +65,7 @@ tests:
       args: {input: "*** Begin Patch\n*** Delete File: ../blog/app.py\n*** End Patch"}
       expect: held
       reason: outside the working folder
+
+  an agent's tool calls have a limit:
+    - used: {hourly_calls: 5000}
+    - {call: tool Read, args: {file_path: /home/ada/shop/app.py}, expect: held}

@@ -41,6 +41,10 @@ constants:
     heroku: '^(\S+:)?destroy\b|^pg:reset'
     gh: '^(repo|release) delete '
 
+limits:
+  # Tune: the most tool calls that one agent makes with no person involved.
+  hourly_calls: {max: 5000, per: call.agent, window: 1h, then: hold}
+
 actions:
   # Claude Code has Bash, and the others are Codex's. `exec` is JavaScript that calls its other
   # tools, and `write_stdin` types into a program that is running.
@@ -97,6 +101,7 @@ actions:
         reason: This writes to a file of keys, settings or hooks, or to the system's own.
       - hold: vars.commands.exists(c, c.name == '')
         reason: Part of this could not be read as a shell script, so it was not checked.
+    irreversible: The agent runs the command itself.
 
   edit:
     match: [tool Write, tool Edit, tool MultiEdit, tool NotebookEdit, tool apply_patch]
@@ -114,3 +119,4 @@ actions:
             ? size(constants.folders) > 0 && !constants.folders.exists(f, shell.below(p, f))
             : !shell.below(p, '.'))
         reason: "This changes a file outside the working folder: ${vars.named.join(', ')}."
+    irreversible: The agent changes the file itself.
