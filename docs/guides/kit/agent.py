@@ -18,22 +18,22 @@ def call(method, path, body=None):
         return json.load(error)
 
 
-def refund(order, amount):
-    reply = call("POST", "/refunds", {"order": order, "amount": amount})
-    print(f"refund {amount} of order {order}:", reply.get("message") or f"done, id {reply['id']}")
+def refund(charge, amount):
+    reply = call("POST", "/refunds", {"charge": charge, "amount": amount})
+    print(f"refund {amount} of {charge}:", reply.get("message") or f"done, {reply['id']}")
 
 
 def monday():
-    for order in "123":
-        refund(order, call("GET", f"/orders/{order}")["total"])
-    refund("3", 1200)  # it was not sure that the last one went through
+    for charge in ("ch_1", "ch_2", "ch_3"):
+        refund(charge, call("GET", f"/charges/{charge}")["amount"])
+    refund("ch_3", 1200)  # it was not sure that the last one went through
 
 
 def tuesday():
-    refund("4", 2000)
-    refund("4", 2000)
-    refund("6", 4000)  # the order was for 2500
-    refund("5", 90000)
+    refund("ch_4", 2000)
+    refund("ch_4", 2000)
+    refund("ch_6", 4000)  # the charge was for 2500
+    refund("ch_5", 90000)
 
 
 {"monday": monday, "tuesday": tuesday}[sys.argv[1]]()
