@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
+from checkvalve.backups.fence import CHECK_EVERY, FencedStore
 from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.core.proxies import Proxies, unfollowed_variables
 from checkvalve.engine.admin.tokens import Tokens
@@ -55,7 +56,7 @@ class Node:
         self.vault = Vault(home.secret_key())
         self._tls = tls_context(settings.upstream_ca)
         self.proxies = Proxies(settings.upstream_proxy)
-        self.store = make_store(settings, home)
+        self.store = FencedStore(make_store(settings, home), home)
         self.tokens = Tokens(self.store, self.vault)
         self.warnings: list[str] = []
         self._tally = Tally()
@@ -65,7 +66,9 @@ class Node:
     ) -> None:
         self.warnings = await self.store.open()
         stack.push_async_callback(self.store.close)
-        await self.vault.check_against(self.store)
+        await self.store.start(self.vault)
+        if self.store.problem:
+            self.warnings.insert(0, f"writes are refused: {self.store.problem}")
         upstream = self.upstream = HttpUpstream(self._tls, self.proxies, self._settings.upstream_ca)
         stack.push_async_callback(upstream.close)
         if not self._settings.upstream_proxy and (names := unfollowed_variables()):
@@ -87,6 +90,7 @@ class Node:
         stack.push_async_callback(self.engine.context.background.stop, 0)
         self.engine.context.background.work_aside(stack)
         self._observe(stack)
+        self.engine.chores.append((CHECK_EVERY, self.store.check))
         self.recovery = Recovery(self.engine)
         self.recovery.start()
         await self._listen(stack, sockets, note_secret)

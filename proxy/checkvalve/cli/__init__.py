@@ -20,6 +20,7 @@ _FILES = {
     **{name: name for name in _IN_OWN_FILES},
     **dict.fromkeys(("check", "schema", "init"), "policies"),
     **dict.fromkeys(("serve-on-demand", "stop"), "serve"),
+    **dict.fromkeys(("backup", "restore", "store"), "backups.commands"),
     "mcp": "mcp.commands",
     "queue": "queue.commands",
     "shadow": "learn",

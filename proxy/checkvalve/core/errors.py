@@ -13,6 +13,10 @@ class StoreError(CheckvalveError):
     """The store did not answer. A commit that raises this may or may not have happened."""
 
 
+class StoreChanged(StoreError):
+    """The store answers, but it is not known to be the one that has the earlier writes."""
+
+
 class Unreadable(Exception):
     """Input that cannot be read in exactly one way."""
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from checkvalve.core.errors import StoreError, TooLarge, Unreadable
+from checkvalve.core.errors import StoreChanged, StoreError, TooLarge, Unreadable
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.ports import Broken, NotSent
 from checkvalve.engine.state import keys
@@ -51,6 +51,11 @@ def _as_refusal(error: Exception) -> Refusal:
             return Refusal(
                 Verdict.INVALID, str(error), status=413 if isinstance(error, TooLarge) else 400
             )
+        case StoreChanged():  # what to do about it is for the operator, and not for an agent
+            reason = (
+                "Checkvalve's store was emptied, replaced or closed, and waits for its operator."
+            )
+            return Refusal(Verdict.UNAVAILABLE, reason)
         case StoreError():
             return Refusal(Verdict.UNAVAILABLE, "Checkvalve's store is down.")
         case Conflict() if _is_freeze(error):

@@ -116,6 +116,8 @@ class Sealer:
 
     async def _catch_up(self) -> Entry | None:
         entry, head = await read_head(self._store, self._vault)
+        if self._signer.seal != self._head.seal.number:  # an operator has restored the store
+            self._head = Head(Seal(), self._store.retention)
         # A head that has gone back is not followed: the break must stay in the chain.
         if head and head.seal.number >= self._head.seal.number:
             self._know(head)

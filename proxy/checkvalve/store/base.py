@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from checkvalve.core.errors import CheckvalveError
+from checkvalve.store.copying import Copier
 from checkvalve.store.signing import Signer
 
 FORMAT = 1
@@ -206,6 +207,10 @@ class Store(ABC):
     async def log_has_hole(self, beyond: str | None, up_to: str | None = None) -> bool:
         """Whether a later entry was deleted, and not by `tidy`. It need not look past `up_to`."""
         return False
+
+    def copier(self) -> Copier:
+        """For backups. A store that only stands in front of another has none."""
+        raise NotImplementedError
 
     @abstractmethod
     async def tidy(self) -> None:

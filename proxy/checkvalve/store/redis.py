@@ -34,6 +34,7 @@ from checkvalve.store.base import (
     version_of,
 )
 from checkvalve.store.batching import Batcher
+from checkvalve.store.redis_copier import RedisCopier
 from checkvalve.store.redis_link import Command, Link
 from checkvalve.store.redis_url import connect
 
@@ -228,6 +229,9 @@ class RedisStore(Store):
         # Redis 7 has this. XDEL moves it, and XTRIM does not.
         deleted = dict(zip(flat[::2], flat[1::2], strict=True)).get(b"max-deleted-entry-id", b"0-0")
         return position_order(deleted.decode()) > position_order(beyond or "0-0")
+
+    def copier(self) -> RedisCopier:
+        return RedisCopier(self, self._batcher.submit, self._prefix)
 
     async def tidy(self) -> None:
         oldest = max(0, int((self.now() - self.retention) * 1000))

@@ -36,6 +36,7 @@ from checkvalve.store.base import (
     version_of,
 )
 from checkvalve.store.batching import Batcher
+from checkvalve.store.sqlite_copier import Change, SqliteCopier
 
 _TABLES = f"""
 BEGIN IMMEDIATE;
@@ -315,6 +316,12 @@ class SqliteStore(Store):
             (up_to and int(up_to), int(beyond or 0), _TRIMMED),
         )
         return bool(missing > 0)
+
+    def copier(self) -> SqliteCopier:
+        async def write(change: Change) -> None:
+            await self._batcher.submit(lambda: change(self._writer))
+
+        return SqliteCopier(self._connect, write, _TRIMMED)
 
     async def tidy(self) -> None:
         while await self._batcher.submit(self._delete_expired):

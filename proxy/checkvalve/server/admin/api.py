@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from aiohttp import web
 
-from checkvalve.core.errors import NotFound, StoreError, UsageError, WrongState
+from checkvalve.core.errors import NotFound, StoreChanged, StoreError, UsageError, WrongState
 from checkvalve.engine.admin import runs
 from checkvalve.engine.admin.review import Review
 from checkvalve.engine.admin.tokens import NoSuchToken, Tokens
@@ -98,7 +98,8 @@ class Admin:
             with self._context.one_policy():
                 return await handler(request)
         except tuple(_ERRORS) as problem:
-            prefix = "the store is down: " if isinstance(problem, StoreError) else ""
+            is_down = isinstance(problem, StoreError) and not isinstance(problem, StoreChanged)
+            prefix = "the store is down: " if is_down else ""
             status = next(code for kind, code in _ERRORS.items() if isinstance(problem, kind))
             headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
             return web.json_response(
@@ -112,6 +113,8 @@ class Admin:
         problem = "the server is stopping" if self._stop.is_set() else None
         try:
             await self._recovery.probe()
+        except StoreChanged as change:
+            problem = f"writes are refused: {change}"
         except StoreError:
             problem = "the store is down, so writes are refused"
         return web.json_response(
