@@ -289,12 +289,13 @@ async def same_intent(
     account = matched.account
     own = _intents(matched, decision, matched.call.identity)
     own |= _intents(matched, decision, account.claimed) if account.claimed else {}
+    for_released: list[Op] = []
     for name, rule in (_intents(matched, decision, account.released) | own).items():
         names = [keys.lock(name), keys.last_applied(name)]
         entries = await ctx.store.read(names)
-        for other in await ctx.ledger.get_many([e.value.decode() for e in entries if e]):
-            if other is None or _is_equal(matched, other):
-                continue
+        found = await ctx.ledger.get_many([e.value.decode() for e in entries if e])
+        others = [other for other in found if other and name in (*other.intents, *other.locks)]
+        for other in (other for other in others if not _is_equal(matched, other)):
             is_anothers = name not in own and account.is_narrower and len(other.claims) > 1
             if is_anothers or (other.id in claim.equals and rule.scope == "identity"):
                 continue
@@ -314,7 +315,13 @@ async def same_intent(
                 await locks.take(ctx, claim, [name])
                 raise locks.StartOver
         if name in own:
-            claim.intents[name] = unchanged(names, entries)
+            claim.intents[name] = [*unchanged(names, entries), *for_released]
+            for_released = []
+        elif not any(other.state in (*LOCKING, State.APPLIED) for other in others):
+            # A released replica knows the intent only by this name. It follows the pointer and
+            # looks at the record's state; this version sees that the record lacks the name.
+            pointer = Put(names[1], matched.call.id.encode(), rule.window + KEEP_MARGIN)
+            for_released += [*unchanged(names, entries), pointer]
     return findings
 
 
