@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 
 import redis
 from redis.crc import key_slot
@@ -13,7 +14,7 @@ from tests.support.waiting import until
 
 _TIMEOUT_MS = 2000  # after which a silent node has failed; gossip is also paced by it
 # Any third of the slots would do. This one has the default namespace's.
-_THIRDS = sorted(
+THIRDS = sorted(
     (range(5461), range(5461, 10923), range(10923, 16384)),
     key=lambda slots: key_slot(b"{checkvalve}") not in slots,
 )
@@ -21,7 +22,7 @@ _THIRDS = sorted(
 
 def namespace_on(shard):
     names = (f"tenant-{n}" for n in itertools.count())
-    return next(name for name in names if slot_of(name) in _THIRDS[shard])
+    return next(name for name in names if slot_of(name) in THIRDS[shard])
 
 
 def slot_of(namespace):
@@ -54,7 +55,7 @@ class Cluster(contextlib.ExitStack):
         for number, server in enumerate(self.servers, 1):
             self.enter_context(server)
             command(server, "SET-CONFIG-EPOCH", number)
-        for server, slots in zip(self.servers, _THIRDS, strict=False):
+        for server, slots in zip(self.servers, THIRDS, strict=False):
             command(server, "ADDSLOTSRANGE", slots[0], slots[-1])
         for (one, _), (other, bus) in itertools.combinations(
             zip(self.servers, self._bus, strict=True), 2
@@ -114,6 +115,14 @@ class Cluster(contextlib.ExitStack):
         old = self.primary
         old.kill()
         self.wait_until_whole()
+        return old
+
+    def freeze_primary(self):
+        """Returns it, still stopped, once the cluster has elected another."""
+        old, replicas = self.primary, self.replicas
+        self._set_timeout(_TIMEOUT_MS)
+        old.process.send_signal(signal.SIGSTOP)
+        until(lambda: any(replica.client.role()[0] == b"master" for replica in replicas), PATIENCE)
         return old
 
     def fail_over(self, *how):
