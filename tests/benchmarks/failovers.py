@@ -15,6 +15,7 @@ from tests.support.upstream import Api
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="redis-server", help="or valkey-server")
+    parser.add_argument("--unconfirmed", action="store_true", help="the control: wait_replicas=0")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -22,6 +23,8 @@ def main():
         Cluster(Path(folder), program=options.program) as cluster,
     ):
         cluster.start()
+        if options.unconfirmed:
+            cluster.url += "?wait_replicas=0"
 
         def kill_and_bring_back():
             cluster.kill_primary().start()

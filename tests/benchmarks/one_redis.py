@@ -107,6 +107,7 @@ def measure(label, server, batches, namespaces, calls, replicas=0):
     print(f", {cpu / took:.0%} of a core")
     if not replicas:
         full = server.client.info()["used_memory"]
+        server.client.config_set("lazyfree-lazy-user-del", "no")  # Valkey would free them later
         server.client.delete(*server.client.scan_iter(count=10_000, _type="stream"))
         events = full - server.client.info()["used_memory"]
         print(

@@ -41,7 +41,6 @@ class Shard(Target):
         return RedisCluster(
             startup_nodes=[ClusterNode(*node) for node in nodes],
             require_full_coverage=False,  # the other shards are no concern of this namespace
-            dynamic_startup_nodes=False,
             **self._asking_options,
         )
 
