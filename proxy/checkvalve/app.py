@@ -77,21 +77,13 @@ class _Server:
         self._about: dict[str, Any] = {}  # shared with the admin API
 
     def _check(self, policy: "Policy") -> None:
+        from checkvalve.engine.conversations import needs
         from checkvalve.server.gateway.upstream import with_certificate
 
         for url, api in policy.guarded:
             if url.port in self._ports.values() and url.covers(self._settings.host, url.port):
                 raise UsageError(f"{api.name}'s upstream {url} is one of Checkvalve's own ports")
-        if policy.tool_apis and not self._settings.dividing.conversations:
-            raise UsageError(
-                f"{policy.tool_apis[0].file} judges the tool calls in a model's replies, which "
-                "are only read with --conversations; add that"
-            )
-        if policy.tool_apis and not any(api.transcript for api in policy.apis.values()):
-            raise UsageError(
-                f"{policy.tool_apis[0].file} judges the tool calls in a model's replies, and no "
-                "policy has a `transcript`; add the model's pack, such as --pack openai"
-            )
+        needs.check(policy, self._settings.dividing)
         for api in policy.apis.values():
             if api.certificate:
                 with_certificate(self._settings.upstream_ca, api.certificate)

@@ -96,3 +96,7 @@ def test_a_blocked_command_does_nothing_and_a_held_one_runs_once(site, client, t
         *("refused", "sending", "applied"),
     ]
     assert len({event["run"] for event in calls}) == 1
+    if client == "claude":
+        for event in calls[:2]:
+            traced = proxy.cli("trace", event["call"]).stdout
+            assert 'It proposed "Bash"' in traced and event["facts"]["args"]["command"] in traced

@@ -1,5 +1,6 @@
 """The commands around a policy for tools, as its author uses them."""
 
+import json
 import re
 from pathlib import Path
 
@@ -100,6 +101,8 @@ def test_explain_takes_a_proposal(folder, run):
 
 
 def test_audit_says_what_a_bound_on_tools_rests_on(folder, run):
+    report = json.loads(run("audit", "local.yaml", "--json").output)
+    assert any("--confine" in line for line in report["assumes"])
     assert "undo" not in run("audit", "local.yaml").output.partition("Merge into")[2]
 
 

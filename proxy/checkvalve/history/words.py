@@ -124,7 +124,8 @@ def cause_lines(link: LoggedLink | None, cause: Cause | None, width: int = 2**31
     else:
         args = shown(cause.proposal.args, width) if cause and cause.proposal else "(not at hand)"
         lines.append(f"It proposed {shown(link.tool)} with {args}")
-    return [*lines, f"These are the agent's words, unchecked. Linked by {_LINKS[link.by]}."]
+    how = "" if link.by == "proposal" else f" Linked by {_LINKS[link.by]}."
+    return [*lines, f"These are the agent's words, unchecked.{how}"]
 
 
 def shadow_lines(call: CallView) -> list[str]:

@@ -94,6 +94,11 @@ def audit(sources: Sequence[Source], waivers: Sequence[WaiverView] | None = None
             "`came_from` is no bound, as a value with a source can be used any number of times. It "
             f"guards these only if outsiders cannot fill the sources: {', '.join(tracing)}."
         )
+    if policy.tool_apis:
+        assumes.append(
+            "The agent runs a tool only when a guarded model proposes it, and reports its result "
+            "truly. What the tool then does is bounded by `run --confine` alone."
+        )
     if waivers is None:
         assumes.append("No waiver is in force. --waivers counts those that are.")
     assumes.append("The server is not in --shadow, and agents cannot reach the APIs around it.")

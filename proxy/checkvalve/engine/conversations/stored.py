@@ -115,6 +115,11 @@ def cause_key(turn: str, slot: int) -> str:
     return f"cause:{turn}:{slot}"
 
 
+def judged_cause_key(turn: str, slot: int) -> str:
+    """Of a proposal that is a call itself. Its slot is that in the reply before any refusal."""
+    return f"judged-cause:{turn}:{slot}"
+
+
 def args_key(turn: str, slot: int) -> str:
     """The proposal as rules see it. Its cause has it as people do."""
     return f"proposed:{turn}:{slot}"

@@ -11,6 +11,7 @@ from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER, Reply, Request
 from checkvalve.core.links import Fit, Link, Proposed
 from checkvalve.core.verdicts import Verdict
 from checkvalve.engine.context import Context
+from checkvalve.engine.conversations import stored
 from checkvalve.engine.conversations.asking import Asked
 from checkvalve.engine.conversations.listening import cause_of
 from checkvalve.engine.ports import Client, Nobody
@@ -72,12 +73,12 @@ class Judging:
         if proposals and self.asked.closing:  # it stores what the turn has shown the model
             await asyncio.wait([self.asked.closing])
         async with asyncio.TaskGroup() as group:
-            for ruling in rulings:
-                task = group.create_task(self._rule(ruling, said))
+            for slot, ruling in enumerate(rulings):
+                task = group.create_task(self._rule(ruling, slot, said))
                 await asyncio.wait([task], timeout=_HEAD_START)
         return rulings
 
-    async def _rule(self, ruling: Ruling, said: str) -> None:
+    async def _rule(self, ruling: Ruling, slot: int, said: str) -> None:
         ctx, turn, proposal = self.ctx, self.asked.turn, ruling.proposal
         apis = judges_of(ctx.policy, proposal.name)
         if not (apis := apis or ctx.policy.tool_apis[: proposal.args is None]):
@@ -85,10 +86,12 @@ class Judging:
         link = Link(
             turn.callers_run,
             "proposal",
-            [Fit(turn.run, turn.believer, turn.id, turn.place, [])],
+            [Fit(turn.run, turn.believer, turn.id, turn.place, [slot])],
             cause_of(ctx, turn, said, proposal),
             Proposed(proposal.id, proposal.name, proposal.args),
         )
+        cause = stored.put(ctx, stored.judged_cause_key(turn.id, slot), link.cause)
+        ctx.background.spawn(ctx.store.commit([cause]))
         caller = Caller(self.asked.sender.agent, turn.run, link=link)
         for api in apis:
             request = tools.as_request(api.name, proposal.name, proposal.given)

@@ -3,7 +3,7 @@
 import msgspec
 
 from checkvalve.core.links import Cause, Link
-from checkvalve.engine.conversations.stored import cause_key
+from checkvalve.engine.conversations.stored import cause_key, judged_cause_key
 from checkvalve.engine.kept import Kept
 from checkvalve.engine.state import keys
 from checkvalve.history.calls import CallView, Traced
@@ -43,7 +43,8 @@ async def add_causes(store: Store, vault: Vault, trace: Traced) -> None:
 async def _cause(store: Store, vault: Vault, call: CallView) -> Cause | None:
     if not (call.link and call.link.turn):
         return None
-    names = cause_key(call.link.turn, call.link.slots[0]), keys.link(call.id), keys.request(call.id)
+    key = judged_cause_key if call.link.by == "proposal" else cause_key
+    names = key(call.link.turn, call.link.slots[0]), keys.link(call.id), keys.request(call.id)
     fresh, sent, held = await store.read(names)
     if fresh:
         cause = vault.load(names[0], fresh, Cause)
