@@ -8,6 +8,7 @@ import yaml
 from msgspec import UNSET
 
 from checkvalve.authoring.testing.comparing import SENT, is_failure
+from checkvalve.authoring.testing.origins import conversation
 from checkvalve.authoring.testing.recorded import Recorded
 from checkvalve.authoring.testing.requests import read_line, read_step
 from checkvalve.authoring.testing.script import LAST
@@ -75,7 +76,8 @@ class _Steps:
         resources = self._resources()
         if not is_first:  # the rest is as the earlier call left it
             return [*([self._replies(resources)] if resources else []), self._call()]
-        return [*self._reads(resources), *self._setting(), self._call()]
+        talk = conversation(self._policy, self._api, self._facts.origins)
+        return [*talk, *self._reads(resources), *self._setting(), self._call()]
 
     def _resources(self) -> dict[Ref, Any]:
         found = {}
