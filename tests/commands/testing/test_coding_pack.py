@@ -1,4 +1,4 @@
-"""The coding pack once its `folders` are set. The commands are only judged."""
+"""What the coding pack's own tests leave out. The commands are only judged."""
 
 from checkvalve.policy.sources import packs
 
@@ -21,5 +21,13 @@ def test_absolute_paths_are_judged_by_the_folders(command, write):
         packs()["coding"].read_text().replace("folders: []", "folders: [/work/shop]"),
     )
     write("p/coding.test.yaml", TESTS)
+    result = command("test", "p")
+    assert result.exit_code == 0, result.output
+
+
+def test_polling_a_long_build_is_no_loop(command, write):
+    poll = "    - {call: tool write_stdin, args: {session_id: 1, chars: ''}}\n    - wait: 5s\n"
+    write("p/coding.yaml", packs()["coding"].read_text())
+    write("p/coding.test.yaml", "tests:\n  polls:\n" + poll * 12)
     result = command("test", "p")
     assert result.exit_code == 0, result.output
