@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from checkvalve.authoring.draft.files import draft_files
+from checkvalve.authoring.learn.drafting import learn
+from checkvalve.authoring.learn.traffic import from_log
 from checkvalve.core.errors import UsageError
 from checkvalve.core.run_sources import Dividing
 from checkvalve.engine.conversations import needs
@@ -18,6 +21,7 @@ from tests.commands.testing.conftest import command, write  # noqa: F401
 from tests.conversations.desk import plan, read, virtual
 from tests.proposals.workshop import HEAD, SHELL, Talk, Workshop, shell
 from tests.support.proxy import ANY_PORTS, checkvalve
+from tests.support.virtual import World
 
 MAIL = """
 version: 1
@@ -114,6 +118,25 @@ async def test_replay_decides_recorded_proposals_again():
     replay = Replay(loaded(HEAD + SHELL.replace("wipe'", "ls'")))
     changes = [(c.args["command"], c.was, c.now) for c in replay.changes(events)]
     assert changes == [("ls", "allowed", "blocked"), ("wipe", "blocked", "allowed")]
+
+
+def test_learn_drafts_a_policy_for_the_tools_in_the_log(folder, run):
+    calls = [shell("ls"), ("get_user", {"id": "u"}), ("delete_user", {"id": "u"})]
+
+    async def record():
+        async with Workshop(SHELL + "unmatched: {write: hold}\nshadow: true") as shop:
+            await Talk(shop).do(
+                *calls, ("create_refund", {"amount": 5}), ("add_note", {"text": "a"})
+            )
+            return [from_json(e) for e in await shop.events() if e.get("api") == "local"]
+
+    with World() as world:
+        files = draft_files(learn(from_log(world.run(record())), {}))
+    for name, content in files.items():
+        folder(f"drafts/{name}", content.decode())
+    assert b"upstream: model" in files["local.yaml"] and b"tool delete_user" in files["local.yaml"]
+    result = run("test", "drafts")
+    assert result.exit_code == 0, result.output
 
 
 @virtual

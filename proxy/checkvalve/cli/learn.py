@@ -113,11 +113,16 @@ def _bases_in(policies: tuple[str, ...]) -> dict[str, list["BaseUrl"]]:
 def _usual_bases() -> dict[str, list["BaseUrl"]]:
     """The log has whole URLs, and a policy's paths start below its base URL."""
     from checkvalve.admin_client import AdminClient
+    from checkvalve.core import stdio, tools
     from checkvalve.core.address import BaseUrl
 
     with contextlib.suppress(CheckvalveError):
         apis = AdminClient.find().get("server")["apis"]
-        return {name: list(map(BaseUrl.parse, urls)) for name, urls in apis.items()}
+        words = {"stdio": stdio.base_of, "model": tools.base_of}
+        return {
+            name: [words[url](name) if url in words else BaseUrl.parse(url) for url in urls]
+            for name, urls in apis.items()
+        }
     with contextlib.suppress(CheckvalveError):
         return _bases_in(("policies",))
     return {}

@@ -74,8 +74,8 @@ def _can_call(endpoint: Endpoint, router: Router[Endpoint]) -> bool:
 
 
 def _unmatched(draft: Draft, router: Router[Endpoint]) -> Iterator[Test]:
-    if any(endpoint.method == "mcp" for endpoint in draft.endpoints):
-        yield "a tool with no action is held", [{"call": "mcp no_such_tool", "expect": "held"}]
+    if kind := next((e.method for e in draft.endpoints if e.method in ("mcp", "tool")), ""):
+        yield "a tool with no action is held", [{"call": f"{kind} no_such_tool", "expect": "held"}]
         return
     path = "/not/named"
     while router.find("GET", plain_segments(path)) + router.find("POST", plain_segments(path)):
@@ -109,12 +109,15 @@ def _of_write(draft: Draft, write: Endpoint) -> Iterator[Test]:
             args[key] = "1" if isinstance(args[key], str) else 1  # as in the paths of `upstream`
     if not _fits(write, args):
         return
-    request = _request(write)
+    # The agent runs its own tool, when the model proposes it again and as often as it does.
+    request, is_own = _request(write), write.method == "tool"
     if write.is_held:
         steps = [_call(write, args, action=name, expect="held"), {"sent": {request: 0}}]
-        yield f"{name} waits for a person", [*steps, {"approve": "last"}, {"sent": {request: 1}}]
+        steps += [{"approve": "last"}, *([{"again": "allowed"}] if is_own else [])]
+        yield f"{name} waits for a person", [*steps, {"sent": {request: 1}}]
     else:
-        steps = [_call(write, args, action=name, expect="allowed"), {"again": "replayed"}]
+        steps = [_call(write, args, action=name, expect="allowed")]
+        steps += [] if is_own else [{"again": "replayed"}]
         yield f"{name} is sent once", [*steps, {"sent": {request: 1}}]
         yield from _of_limits(write, args)
         if draft.hourly:

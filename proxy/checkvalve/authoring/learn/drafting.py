@@ -32,6 +32,7 @@ from checkvalve.authoring.draft.resources import pair_resources
 from checkvalve.authoring.learn.paths import template
 from checkvalve.authoring.learn.shapes import Shape, as_number, is_amount
 from checkvalve.authoring.learn.traffic import Seen
+from checkvalve.core import stdio, tools
 from checkvalve.core.address import BaseUrl, plain_segments
 from checkvalve.policy.routes import PROTOCOLS
 
@@ -117,7 +118,7 @@ def learn(traffic: Iterable[Seen], bases: Mapping[str, Sequence[BaseUrl]]) -> li
 
 def _draft(name: str, api: _Api) -> Draft:
     origin = f"Drafted from recorded calls ({api.calls}), so it knows only what was done there."
-    draft = Draft(name, list(map(as_written, api.upstreams)), origin, notes=list(api.notes))
+    draft = Draft(name, list(map(_upstream, api.upstreams)), origin, notes=list(api.notes))
     endpoints = [_endpoint(*key, route) for key, route in api.routes.items()]
     treat_alike(endpoints)
     draft.take(endpoints)
@@ -131,11 +132,17 @@ def _draft(name: str, api: _Api) -> Draft:
     return draft
 
 
+def _upstream(url: BaseUrl) -> str:
+    if tools.is_model(url.origin):
+        return "model"
+    return "stdio" if stdio.is_stdio(url.origin) else as_written(url)
+
+
 def _endpoint(method: str, path: str, route: _Route) -> Endpoint:
     endpoint = Endpoint(path, method, path, route.is_read, [f"Calls seen: {route.args.count}."])
     if method in PROTOCOLS:
         endpoint.is_destructive = sounds_destructive(path)
-        if method == "mcp" and not route.is_read and reads_by_name(path):
+        if method in ("mcp", "tool") and not route.is_read and reads_by_name(path):
             endpoint.is_read = True
             endpoint.about.append("Tune: only its name says that it changes nothing.")
     else:

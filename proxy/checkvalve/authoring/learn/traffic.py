@@ -26,7 +26,7 @@ from checkvalve.wire.payload import Payload, reply_data
 from checkvalve.wire.protocols.detect import detect
 
 _PAGE_PARTS = re.compile(r"(image|font|audio|video)/.*|.*/(html|css|(x-)?javascript|wasm)")
-_OPERATION = re.compile(r"(mcp|graphql) [\w./:-]+", re.ASCII)
+_OPERATION = re.compile(r"(mcp|graphql|tool) [\w./:-]+", re.ASCII)
 _MOST_OPEN = 10_000
 
 
