@@ -20,8 +20,8 @@ THIRDS = sorted(
 )
 
 
-def namespace_on(shard):
-    names = (f"tenant-{n}" for n in itertools.count())
+def namespace_on(shard, stem="tenant"):
+    names = (f"{stem}-{n}" for n in itertools.count())
     return next(name for name in names if slot_of(name) in THIRDS[shard])
 
 

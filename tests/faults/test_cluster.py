@@ -12,7 +12,7 @@ from checkvalve.core.errors import StoreError, UsageError
 from checkvalve.store.base import Add, Append, Index, Put
 from checkvalve.store.redis import RedisStore
 from tests.faults.cluster import Cluster, command, namespace_on, slot_of
-from tests.faults.fleet import PATIENCE, Fleet, caught, meanwhile, same_agent
+from tests.faults.fleet import PATIENCE, SECRET, Fleet, caught, meanwhile, same_agent
 from tests.faults.test_replicas import add_user, approve_elsewhere
 from tests.support.ports import free_port
 from tests.support.proxy import checkvalve, verdict
@@ -223,3 +223,22 @@ def test_each_write_lands_once_across_failovers(api, tmp_path, program):
     assert Counter(json.loads(seen.body).get("n") for seen in api.writes) == dict.fromkeys(
         [None, 0, 1, 2, 3], 1
     )
+
+
+def test_a_backup_moves_a_tenant_to_another_shard(api, cluster, tmp_path):
+    old, new = (f"--namespace={namespace_on(shard, 'moving')}" for shard in (1, 0))
+    with Fleet(tmp_path, api, POLICY, cluster) as fleet:
+        fleet.url += "?wait_replicas=0"
+        before = fleet.start(old)
+        agent, file = before.agent(), tmp_path / "tenant.backup"
+        assert verdict(agent.post("/things", json={})) == "allowed"
+        for args in (
+            ("backup", "--final", file, old, "--redis", fleet.url),
+            ("restore", "--move", "--yes", file, new, "--redis", cluster.url),
+        ):
+            ended = checkvalve(tmp_path / "operator", *args, CHECKVALVE_SECRET_KEY=SECRET)
+            assert ended.returncode == 0, ended.stderr
+        cluster.fail_over("TAKEOVER")
+        fleet.url = cluster.url
+        assert verdict(same_agent(agent, fleet.start(new)).post("/things", json={})) == "replayed"
+    assert len(api.writes) == 1
