@@ -41,6 +41,9 @@ constants:
     heroku: '^(\S+:)?destroy\b|^pg:reset'
     gh: '^(repo|release) delete '
 
+# An agent that waits for a long build makes one call again and again, and gets the same answer.
+loops: {writes: 100}
+
 limits:
   # Tune: the most tool calls that one agent makes with no person involved.
   hourly_calls: {max: 5000, per: call.agent, window: 1h, then: hold}
