@@ -29,7 +29,7 @@ from tests.docs.pages import ROOT, blocks, name
 from tests.support.ports import free_port
 from tests.support.proxy import checkvalve, clean_environment
 
-GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
 BIN = os.environ.get("GUIDES_BIN", Path(sys.executable).parent)
 PORTS = r"\b(6391|8[12]8[123])\b"
 MARK = "-- next block --\n"

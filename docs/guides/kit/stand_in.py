@@ -1,7 +1,7 @@
 """Stand-in APIs for the guides, on loopback. Like many real ones, they do whatever they are asked.
 
-python3 stand_in.py shop|helpdesk|model   serves one in the background, and prints its URL
-python3 stand_in.py stop                  stops those of this folder; each ends after an hour anyway
+python3 stand_in.py NAME   serves shop, helpdesk, model or coding-model, and prints its URL
+python3 stand_in.py stop   stops those of this folder; each ends after an hour anyway
 
 Each write that reaches the shop or the helpdesk is added to ledger.txt.
 """
@@ -10,6 +10,7 @@ import json
 import os
 import signal
 import sys
+import uuid
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -31,6 +32,20 @@ def shop(method, path, body):
         amounts = {"amount": CHARGES[charge], "amount_refunded": refunded}
         return {"id": charge, "status": "paid", **amounts}
     return None
+
+
+def coding_model(method, path, body):
+    """Anthropic's Messages. It proposes to run the user's message as a shell command."""
+    args = {"command": body["messages"][0]["content"]}
+    return {
+        "id": f"msg_{uuid.uuid4().hex}",
+        "type": "message",
+        "role": "assistant",
+        "model": body["model"],
+        "content": [{"type": "tool_use", "id": uuid.uuid4().hex, "name": "Bash", "input": args}],
+        "stop_reason": "tool_use",
+        "usage": {"input_tokens": 1, "output_tokens": 1},
+    }
 
 
 def serve(api, keeps_ledger=True):
@@ -73,6 +88,8 @@ match sys.argv[1:]:
         from standins import model
 
         serve(model, keeps_ledger=False)
+    case ["coding-model"]:
+        serve(coding_model, keeps_ledger=False)
     case ["stop"]:
         RUNNING.unlink(missing_ok=True)
     case _:
