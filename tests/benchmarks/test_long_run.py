@@ -13,6 +13,7 @@ from tests.benchmarks.long_run.harness import (
     CAREFUL,
     DIRECT,
     GUARDED,
+    GUARDED_KEYS,
     KEYS,
     UNCONDITIONAL,
     bench,
@@ -42,7 +43,7 @@ async def arms():
     ],
 )
 async def test_each_fault_harms_the_arms_that_are_open_to_it(arms, kind, fault, harm, harmed):
-    for arm in (DIRECT, KEYS, CAREFUL, GUARDED, UNCONDITIONAL):
+    for arm in (DIRECT, KEYS, CAREFUL, GUARDED, GUARDED_KEYS, UNCONDITIONAL):
         task = [Step("read", "a", 0, 0), Step(kind, "b", 0, 0, **copy.deepcopy(fault))]
         counts = await arms.run(arm, task)
         assert counts["faults"] == 1
@@ -50,10 +51,17 @@ async def test_each_fault_harms_the_arms_that_are_open_to_it(arms, kind, fault, 
         assert counts["correct"] == (arm not in harmed), arm
 
 
-@pytest.mark.parametrize("arm", [CAREFUL, GUARDED], ids=["careful", "guarded"])
+@pytest.mark.parametrize("arm", [CAREFUL, GUARDED, GUARDED_KEYS], ids=lambda arm: arm.name)
 async def test_a_write_that_cannot_be_looked_up_needs_a_person(arms, arm):
     counts = await arms.run(arm, [Step("mail", "a", 0, 0, ["500 after commit"])])
     assert (counts["correct"], counts["unaided"], counts["person"]) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("fault", ["lost reply", "503 before commit"])
+async def test_the_upstreams_key_settles_what_else_needs_a_person(arms, fault):
+    for arm, people in ((GUARDED, 1), (GUARDED_KEYS, 0), (CAREFUL, 0)):
+        counts = await arms.run(arm, [Step("mail", "a", 0, 0, [fault])])
+        assert (counts["correct"], counts["person"]) == (1, people), arm
 
 
 async def test_an_edit_just_after_the_agents_own_is_not_taken_for_seen(arms):
@@ -85,5 +93,5 @@ async def test_seeded_runs(arms):
 async def test_the_report_and_its_plot(arms):
     experiments = Experiments(arms, 2, [2, 5])
     assert "| 5 | Checkvalve | 100.0% (34.2–100.0) |" in await experiments.by_length()
-    assert len(ElementTree.fromstring(await experiments.picture()).findall("{*}polyline")) == 5
+    assert len(ElementTree.fromstring(await experiments.picture()).findall("{*}polyline")) == 6
     assert percent([Counter(hit=int(n < 81)) for n in range(263)], "hit") == "30.8% (25.5–36.6)"

@@ -12,6 +12,7 @@ from tests.benchmarks.long_run.harness import (
     CAREFUL,
     DIRECT,
     GUARDED,
+    GUARDED_KEYS,
     HARMS,
     KEYS,
     UNCONDITIONAL,
@@ -19,7 +20,8 @@ from tests.benchmarks.long_run.harness import (
 )
 from tests.benchmarks.long_run.tasks import MOMENTS, Faults
 
-ARMS = (DIRECT, KEYS, CAREFUL, GUARDED)
+ARMS = (DIRECT, KEYS, CAREFUL, GUARDED, GUARDED_KEYS)
+TABLES = ("length", "no-faults", "race", "rate")
 RATE, OTHER_RATES = 0.005, (0.001, 0.02)
 RACE = Faults(edit_rate=0.5)
 
@@ -65,11 +67,24 @@ class Experiments:
     async def by_rate(self):
         rows = []
         for rate in sorted((RATE, *OTHER_RATES)):
-            by_arm = [await self._runs(arm, self._middling, Faults(rate)) for arm in ARMS]
-            shares = [percent(runs, "correct") for runs in by_arm]
-            rows.append([self._middling, f"{rate:.1%}", *shares, percent(by_arm[-1], "unaided")])
-        names = [*(arm.name for arm in ARMS), "Checkvalve, no person"]
-        return table(["steps", "rate", *names], rows)
+            for arm in ARMS:
+                runs = await self._runs(arm, self._middling, Faults(rate))
+                shares = [percent(runs, "correct"), percent(runs, "unaided")]
+                rows.append([self._middling, f"{rate:.1%}", arm.name, *shares])
+        return table(["steps", "rate", "arm", "correct", "with no person"], rows)
+
+    async def against_the_careful_client(self):
+        """Seed by seed, which says more than two intervals that overlap."""
+        length = self._lengths[-1]
+        both = [await self._runs(arm, length, Faults(RATE)) for arm in (CAREFUL, GUARDED_KEYS)]
+        aided = [{seed for seed, run in enumerate(runs) if not run["unaided"]} for runs in both]
+        careful, ours = aided
+        head = ["steps", "both", f"only {CAREFUL.name}", f"only {GUARDED_KEYS.name}"]
+        only = [
+            ", ".join(map(str, sorted(seeds))) or "none"
+            for seeds in (careful - ours, ours - careful)
+        ]
+        return table(head, [[length, f"{len(careful & ours)} runs", *only]])
 
     async def what_went_wrong(self):
         """Each run that Checkvalve did not keep right, and the words of each false refusal."""
@@ -77,9 +92,10 @@ class Experiments:
         for (arm, length, faults), runs in self._results.items():
             for seed, run in enumerate(runs):
                 said.update({name: n for name, n in run.items() if name.startswith("false: ")})
-                if arm is GUARDED and not run["correct"] and faults is not RACE:
+                if arm.api and not run["correct"] and faults is not RACE:
                     harms = {n: c for n, c in run.items() if c and n.startswith((*HARMS, "lost"))}
-                    lines.append(f"- seed {seed}, {length} steps, rate {faults.rate}: {harms}")
+                    where = f"seed {seed}, {length} steps, rate {faults.rate}"
+                    lines.append(f"- {arm.name}, {where}: {harms}")
         return "\n".join([*lines, *(f"- {n} times {words}" for words, n in said.most_common())])
 
     async def picture(self):
@@ -89,6 +105,7 @@ class Experiments:
         lines = [
             (GUARDED.name, "#0b62b0", "none", await points(GUARDED, "correct")),
             ("Checkvalve, no person", "#0b62b0", "5 4", await points(GUARDED, "unaided")),
+            ("with keys, no person", "#1b7f4b", "5 4", await points(GUARDED_KEYS, "unaided")),
             (CAREFUL.name, "#6b6b6b", "2 4", await points(CAREFUL, "correct")),
             (KEYS.name, "#b87400", "none", await points(KEYS, "correct")),
             (DIRECT.name, "#b3261e", "none", await points(DIRECT, "correct")),
@@ -103,21 +120,24 @@ class Experiments:
 async def measure(options):
     async with bench(options.redis) as started:
         experiments = Experiments(started, options.seeds, sorted(set(options.lengths)))
-        for title, experiment in {
-            "By length": experiments.by_length,
-            "With no faults": experiments.fault_free,
-            "The race": experiments.race,
-            "By fault rate": experiments.by_rate,
-            "What went wrong": experiments.what_went_wrong,
-        }.items():
-            print(f"## {title}\n\n{await experiment() or 'Nothing.'}\n", flush=True)
-        return await experiments.picture()
+        for name, title, experiment in [
+            ("length", "By length", experiments.by_length),
+            ("length", "Seeds that need a person", experiments.against_the_careful_client),
+            ("no-faults", "With no faults", experiments.fault_free),
+            ("race", "The race", experiments.race),
+            ("rate", "By fault rate", experiments.by_rate),
+        ]:
+            if name in options.tables:
+                print(f"## {title}\n\n{await experiment()}\n", flush=True)
+        print(f"## What went wrong\n\n{await experiments.what_went_wrong() or 'Nothing.'}")
+        return options.plot and await experiments.picture()
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m tests.benchmarks.long_run", description=__doc__)
     parser.add_argument("--seeds", type=int, default=200)
     parser.add_argument("--lengths", type=int, nargs="+", default=[5, 20, 50, 200])
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--redis", metavar="URL", help="an empty Redis; default: SQLite")
     parser.add_argument("--plot", type=Path, metavar="FILE.svg")
     options = parser.parse_args(arguments)

@@ -7,7 +7,7 @@ import re
 
 from tests.benchmarks.long_run.tasks import CHECKPOINT_EVERY
 
-_SDK_ATTEMPTS = 3
+SDK_ATTEMPTS = 3
 _PATIENCE = 200  # tool calls for one step
 _LATER = 0.05
 _REWORDS = 0.25  # how often a call that is written anew gets other words
@@ -115,7 +115,7 @@ class Agent:
 
     async def _tool(self, step, method, path, body):
         headers = self._headers(step)
-        for _ in range(_SDK_ATTEMPTS):
+        for _ in range(SDK_ATTEMPTS):
             answer = await self.stage.request(method, path, headers, body)
             if answer.timed_out or 0 < answer.status < 500:
                 break

@@ -9,13 +9,15 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.benchmarks.long_run.agents import Agent, CarefulAgent, Crash
+from tests.benchmarks.long_run.agents import SDK_ATTEMPTS, Agent, CarefulAgent, Crash
 from tests.benchmarks.long_run.tasks import make_task
 from tests.benchmarks.long_run.wire import Connection
 from tests.benchmarks.long_run.world import Upstream, World
 from tests.support.proxy import Proxy
 
 POLICY = Path(__file__).with_name("policy.yaml").read_text()
+# Where the upstream honours keys, the policy says so, and an unknown POST may be sent again.
+_KEYED_POLICY = re.sub(r"(match: POST .*)", r"\1\n    upstream_key: Idempotency-Key", POLICY)
 HARMS = ("duplicates", "lost updates", "missing")
 _AT_ONCE = 16
 _UNKNOWN_TOO_LONG = 50  # retries
@@ -33,6 +35,7 @@ DIRECT = Arm("direct")
 KEYS = Arm("per-call keys", honours_keys=True)
 CAREFUL = Arm("careful client", honours_keys=True, agent=CarefulAgent)
 GUARDED = Arm("Checkvalve", api="guarded")
+GUARDED_KEYS = Arm("Checkvalve, keys honoured", api="keyed", honours_keys=True)
 UNCONDITIONAL = Arm("Checkvalve, no precondition", api="unconditional")
 
 
@@ -91,13 +94,24 @@ class Stage:
         if verdict == "unknown":
             call = answer.headers["checkvalve-call"]
             self._unknown[call] += 1
-            is_stuck = step.kind == "mail" or self._unknown[call] > _UNKNOWN_TOO_LONG
-            if answer.status == 428 and is_stuck:
+            if self._is_stuck(step, answer, self._unknown[call]):
                 outcome = "applied" if self.ask_a_person() else "failed"
                 await asyncio.to_thread(self._proxy.decide, "resolve", call, outcome=outcome)
         elif body is None or self._world.is_needed_and_safe(step, body):
             self.counts["false refusals"] += 1
             self.counts[f"false: {verdict}: {_without_names(answer.message)}"] += 1
+
+    def _is_stuck(self, step, answer, times):
+        """A mail cannot be looked up, and a resend that gets the stored 500 settles nothing."""
+        if step.kind == "mail":
+            return answer.status == 428 or times >= SDK_ATTEMPTS
+        return answer.status == 428 and times > _UNKNOWN_TOO_LONG
+
+    async def count_calls_left_unknown(self):
+        """Such a call waits for a person, even if the agent went on and the run ended well."""
+        for call in self._unknown:
+            item = await asyncio.to_thread(self._proxy.item, call)
+            self.counts["person"] += item["state"] == "unknown"
 
 
 def _without_names(message):
@@ -130,6 +144,7 @@ class Bench:
         stage = Stage(world, connection, self._proxy if arm.api else None)
         with contextlib.closing(connection):
             await arm.agent(stage, seed).do(task)
+        await stage.count_calls_left_unknown()
         counts = stage.counts + world.harm(task)
         counts["faults"] = world.faults_met
         counts["correct"] = int(not any(counts[harm] for harm in HARMS))
@@ -144,6 +159,7 @@ async def bench(redis=None):
         policies = {
             GUARDED.api: (f"{url}/a", POLICY),
             UNCONDITIONAL.api: (f"{url}/b", POLICY.replace("precondition: etag", "")),
+            GUARDED_KEYS.api: (f"{url}/c", _KEYED_POLICY),
         }
         with (
             tempfile.TemporaryDirectory() as folder,
