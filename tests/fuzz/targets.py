@@ -11,7 +11,7 @@ import yaml
 from checkvalve.core.address import plain_segments
 from checkvalve.core.call import Call
 from checkvalve.core.errors import Unreadable
-from checkvalve.core.http import Bounds, Headers, Reply, Request
+from checkvalve.core.http import Headers, Request
 from checkvalve.core.ids import digest
 from checkvalve.core.values import shown
 from checkvalve.core.verdicts import Refusal, Verdict
@@ -29,8 +29,9 @@ from checkvalve.wire.protocols.base import PLAIN
 from checkvalve.wire.protocols.detect import detect
 from checkvalve.wire.protocols.sse import EventReader
 from tests.fuzz import seeds
+from tests.fuzz.decoders import DECODERS
+from tests.fuzz.inputs import BOUNDS, cut, http_message, http_reply, places
 
-BOUNDS = Bounds(size=64 * 1024, depth=20)
 POLICY = load(
     [
         *read_sources([], ["aws", "github"]),
@@ -42,18 +43,10 @@ PACKERS = {"gzip": gzip.compress, "deflate": zlib.compress, "br": brotli.compres
 PACKERS["zstd"] = zstd.compress
 
 
-def _message(text):
-    """The first line, headers and body, with only such headers as an HTTP server lets through."""
-    head, _, body = text.partition(b"\n\n")
-    first, *lines = head.translate(None, b"\0\r").decode(errors="surrogateescape").split("\n")
-    pairs = [line.partition(": ")[::2] for line in lines]
-    return first, Headers(pair for pair in pairs if pair[0].isascii() and pair[0]), body
-
-
 def exchange(data):
     """A request as `METHOD ORIGIN TARGET`, and then its reply, from decoding to a replay."""
     asked, _, answered = data.partition(seeds.THEN)
-    first, headers, body = _message(asked)
+    first, headers, body = http_message(asked)
     method, origin, target = [*first.split(" "), "", ""][:3]
     if not method.isascii() or not method.isalpha():
         return
@@ -89,11 +82,9 @@ def exchange(data):
 
 
 def _reply(message, operation, text):
-    status, headers, body = _message(text)
-    is_status = len(status) == 3 and status.isascii() and status.isdigit()
-    reply = Reply(int(status) if is_status else 200, headers, body)
+    reply = http_reply(text)
     if watcher := message.watcher(reply):
-        watcher(body)
+        watcher(reply.body)
     for read in (
         lambda: message.proof(reply, reply, BOUNDS),
         lambda: message.answer(reply, BOUNDS, operation).scope(),
@@ -113,8 +104,7 @@ def compression(data):
 
 def streams(data):
     """Where the network cuts a stream must make no difference."""
-    size, data = data[0] % 9 + 1 if data else 1, data[1:]
-    pieces = [data[at : at + size] for at in range(0, len(data), size)]
+    data, pieces = cut(data)
     reader = EventReader()
     assert [event for piece in pieces for event in reader.feed(piece)] == EventReader().feed(data)
     headers = Headers({"Content-Type": "multipart/form-data; boundary=-b-"})
@@ -138,8 +128,8 @@ def policy_value(data):
     if len(data) < 3:
         return
     document = yaml.safe_load(seeds.POLICIES[data[0] % len(seeds.POLICIES)])
-    places = list(_places(document))
-    parent, key = places[data[1] % len(places)]
+    found = list(places(document))
+    parent, key = found[data[1] % len(found)]
     value = data[3:].decode(errors="replace")
     if data[2] % 4 == 0 and isinstance(parent, dict):
         parent[value] = parent.pop(key)
@@ -150,16 +140,9 @@ def policy_value(data):
     policy(json.dumps(document).encode())
 
 
-def _places(value):
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield value, key
-        if isinstance(item, dict | list):
-            yield from _places(item)
-
-
 def _present_values():
     for number, text in enumerate(seeds.POLICIES):
-        for place, (parent, key) in enumerate(_places(yaml.safe_load(text))):
+        for place, (parent, key) in enumerate(places(yaml.safe_load(text))):
             is_text = isinstance(value := parent[key], str)
             spelt = value if is_text else json.dumps(value)
             yield bytes([number, place, 2 if is_text else 1]) + spelt.encode()
@@ -171,4 +154,5 @@ TARGETS = {
     "streams": (streams, seeds.STREAMS),
     "policy": (policy, seeds.POLICIES),
     "policy-values": (policy_value, list(_present_values())),
+    **DECODERS,
 }
