@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from checkvalve.core.errors import CheckvalveError, UsageError
+from checkvalve.core.launching import GATEWAY_PORT_HEADER
 from checkvalve.home import Home
 
 _LENT_FOR = 3600.0
@@ -22,6 +23,8 @@ class NoServer(CheckvalveError):
 
 class Forbidden(CheckvalveError):
     """The token does not open that route."""
+
+    gateway_port: int | None = None  # where to go instead, if it is an agent's
 
 
 class AdminClient:
@@ -128,7 +131,11 @@ class AdminClient:
                 raise NoServer(f"no answer from the server at {self.url}: {cause}") from None
             if response.status != 200:
                 kind = {400: UsageError, 403: Forbidden}.get(response.status, CheckvalveError)
-                raise kind(self._problem(response))
+                problem = kind(self._problem(response))
+                port = response.headers.get(GATEWAY_PORT_HEADER, "")
+                if isinstance(problem, Forbidden) and port.isdecimal():
+                    problem.gateway_port = int(port)
+                raise problem
             yield response
 
     def _problem(self, response: http.client.HTTPResponse) -> str:

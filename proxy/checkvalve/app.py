@@ -68,11 +68,12 @@ class _Server:
         sockets: dict[str, socket.socket],
         children: list[Child],
     ) -> None:
-        self._settings = settings
         self._home = home
         self._sockets = sockets
         self._children = children
         self._ports = {name: listener.getsockname()[1] for name, listener in sockets.items()}
+        # The gateway tells agents the proxy's port, which may have been chosen just now.
+        self._settings = dataclasses.replace(settings, proxy_port=self._ports["proxy"])
         self._note_secret = secrets.token_hex(16)
         self._about: dict[str, Any] = {}  # shared with the admin API
 

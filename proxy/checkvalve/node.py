@@ -22,6 +22,7 @@ from checkvalve.server.capacity.admission import Admission
 from checkvalve.server.capacity.connections import OpenConnections
 from checkvalve.server.gateway.handler import Gateway
 from checkvalve.server.gateway.http_server import HttpServer
+from checkvalve.server.gateway.launching import Launching
 from checkvalve.server.gateway.upstream import HttpUpstream, tls_context
 from checkvalve.server.process.garbage import start_collecting
 from checkvalve.server.process.listeners import make_room
@@ -53,6 +54,7 @@ class Node:
     def __init__(self, settings: Settings, home: Home, policy: Policy) -> None:
         self._settings = settings
         self._policy = policy
+        self._home = home
         self.vault = Vault(home.secret_key())
         self._tls = tls_context(settings.upstream_ca)
         self.proxies = Proxies(settings.upstream_proxy)
@@ -127,6 +129,7 @@ class Node:
             self._admission,
             connections,
             self._links,
+            Launching(self.engine.context, settings, self._home),
         )
         self._acceptors: dict[str, Acceptor] = {}
         for name, handler in (

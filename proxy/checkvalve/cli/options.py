@@ -20,9 +20,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 _SIZE_UNITS = {"": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
+class _Option(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """For a Service named checkvalve-proxy, Kubernetes sets CHECKVALVE_PROXY_PORT=tcp://…."""
+        value = super().resolve_envvar_value(ctx)
+        is_port = str(self.envvar).endswith("_PORT")
+        return None if is_port and re.match("(tcp|udp|sctp)://", value or "") else value
+
+
 def option(flag: str, *names: str, **details: Any) -> Callable[[F], F]:
     variable = "CHECKVALVE_" + flag.removeprefix("--").replace("-", "_").upper()
-    return click.option(flag, *names, envvar=variable, **details)
+    return click.option(flag, *names, cls=_Option, envvar=variable, **details)
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

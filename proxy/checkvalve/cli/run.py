@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -24,17 +25,24 @@ from checkvalve.home import Home
 from checkvalve.launch.command import Start, run_command
 from checkvalve.launch.environment import Steering, ca_bundle
 from checkvalve.launch.on_demand import start_server, wait_until_stopped
+from checkvalve.launch.remote import Remote
 from checkvalve.policy.sources import read_sources
 from checkvalve.settings import DEFAULT_PORTS, Settings
 
 _CHAOS_RATE = 0.3
 _DOORS = ("proxy", "gateway")
+_LISTENING = {"host", *(f"{name}_port" for name in DEFAULT_PORTS)}
 
 
 _RUN_OPTIONS: list[Callable[[Any], Any]] = [
     option("--agent", default=DEFAULT_AGENT, metavar="NAME", help="The agent's name."),
     option("--run", "run_id", metavar="ID", help="The run's id. Default: a new one."),
     option("--label", "labels", multiple=True, metavar="K=V", help="For run.labels. Repeatable."),
+    option(
+        "--gateway-url",
+        metavar="URL",
+        help="Use the server with this gateway, with an agent's token in CHECKVALVE_TOKEN.",
+    ),
     option("--chaos", is_flag=True, help="Lose some replies to writes, and report the retries."),
     option(
         "--chaos-rate",
@@ -73,6 +81,16 @@ class Launch(NamedTuple):
     start: Start
 
 
+class _Joined(NamedTuple):
+    """A run's place at its server."""
+
+    about: dict[str, Any]
+    doors: Sequence[str]
+    agent: str
+    token: str
+    finish: Callable[[], None]
+
+
 @click.command(context_settings={"allow_interspersed_args": False})
 @run_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -103,13 +121,25 @@ def guarded(options: dict[str, Any], *, is_wrapper: bool = False) -> Iterator[La
     home = Home()
     with contextlib.ExitStack() as stack:
         starter = _starter(stack, home, *map(options.pop, ("confine", "publish", "writable")))
-        home.create()
-        with home.lock("run"):
-            admin, about = _attach(stack, settings_from(options), options, home)
-        if labels:
-            admin.post("runs", run_id, "labels", body=dict(label.split("=", 1) for label in labels))
-        if chaos:
-            stack.enter_context(_losing_replies(admin, run_id, chaos_rate))
+        if remote := Remote.find(options.pop("gateway_url"), agent):
+            if labels or chaos:  # policies trust labels, and --chaos is one
+                raise UsageError("--label and --chaos need the admin port and the admin token")
+            joined = _join_as_agent(remote, options, run_id)
+        else:
+            home.create()
+            with home.lock("run"):
+                admin, about = _attach(stack, settings_from(options), options, home)
+            if labels:
+                pairs = dict(label.split("=", 1) for label in labels)
+                admin.post("runs", run_id, "labels", body=pairs)
+            if chaos:
+                stack.enter_context(_losing_replies(admin, run_id, chaos_rate))
+            token = stack.enter_context(admin.lent_token(agent)) if about["require_auth"] else ""
+            host = urlsplit(admin.url).hostname or ""
+            doors = [f"http://{authority(host, urlsplit(about[door]).port)}" for door in _DOORS]
+            finish = functools.partial(_finish, admin, about, run_id, home, chaos, is_wrapper)
+            joined = _Joined(about, doors, agent, token, finish)
+        about, (proxy, gateway), agent, token, _ = joined
         bundle = (
             Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="checkvalve-"))) / "ca.pem"
         )
@@ -119,17 +149,12 @@ def guarded(options: dict[str, Any], *, is_wrapper: bool = False) -> Iterator[La
                 f"checkvalve: the policy's own {', '.join(private)} is kept from the command",
                 err=True,
             )
-        token = stack.enter_context(admin.lent_token(agent)) if about["require_auth"] else ""
-        host = urlsplit(admin.url).hostname or ""
-        doors = [f"http://{authority(host, urlsplit(about[door]).port)}" for door in _DOORS]
-        own = Steering(
-            doors[0], doors[1], agent, run_id, token, str(bundle), about.get("stdio", {})
-        )
+        own = Steering(proxy, gateway, agent, run_id, token, str(bundle), about.get("stdio", {}))
         own.stamped = about.get("stamped")
         start, steering = starter(about, own)
         yield Launch(steering, steering.environment(os.environ, private), start)
     try:
-        _finish(admin, about, run_id, home, chaos, is_wrapper)
+        joined.finish()
     except CheckvalveError as error:
         say(f"checkvalve: no summary of {run_id}: {error}", err=True)
 
@@ -154,6 +179,12 @@ def _starter(
     def confined(about: dict[str, Any], outside: Steering) -> tuple[Start, Steering]:
         doors = outside.proxy, outside.gateway
         sandbox = Sandbox(program, about, doors, published, [str(home.path)], writable)
+        if not about["secret_paths"]:
+            say(
+                "checkvalve: an agent is not told where the server's keys and policies are; if "
+                "they are on this machine, --confine does not protect them",
+                err=True,
+            )
         if about["unknown_hosts"] == "pass":
             say(
                 "checkvalve: confined; hosts that no policy names pass through the proxy "
@@ -164,6 +195,25 @@ def _starter(
         return sandbox.start, dataclasses.replace(outside, proxy=proxy, gateway=gateway)
 
     return confined
+
+
+def _join_as_agent(remote: Remote, options: dict[str, Any], run_id: str) -> _Joined:
+    about = remote.about()
+    if unsure := [
+        "--" + {"packs": "pack", "upstreams": "upstream"}.get(name, name).replace("_", "-")
+        for name, value in options.items()
+        if value and name not in _LISTENING and value != about.get(name)
+    ]:
+        raise UsageError(
+            f"an agent can neither set nor check {', '.join(unsure)} of the server at "
+            f"{remote.gateway}; leave that out to use it as it is"
+        )
+
+    def finish() -> None:
+        _summarise(remote.summary(run_id, about["now"]), about, run_id, chaos=False)
+
+    token = remote.token if about["require_auth"] else ""
+    return _Joined(about, [about[door] for door in _DOORS], about["agent"], token, finish)
 
 
 def _attach(

@@ -163,18 +163,24 @@ def _describe(run: str) -> str:
     return "everything" if run == EVERYTHING else f"the run {run}"
 
 
-async def summary(ctx: Context, run: str, since: float) -> RunSummary:
-    """What became of the calls of a run and its children since a moment."""
+async def summary(ctx: Context, run: str, since: float, agent: str | None = None) -> RunSummary:
+    """What became of the calls of a run and its children since a moment; or of one agent's."""
     counts, shadowed = Counter[str](), set[str]()
     for member in await family(ctx.store, run):
         async with contextlib.aclosing(events_of(ctx.store, member)) as log:
             async for event in log:
                 if event.at < since:
                     break
+                if agent not in (None, event.agent):
+                    continue
                 counts[_counts_as(event)] += 1
                 shadowed.update([event.call] if _is_shadowed(event) else ())
     (advice,) = await ctx.store.read([keys.advice(run)])
-    waiting = [record.id async for record in ctx.ledger.queued() if run in lineage(record.run)]
+    waiting = [
+        record.id
+        async for record in ctx.ledger.queued()
+        if run in lineage(record.run) and agent in (None, record.agent)
+    ]
     sent = counts["sent"] - counts["unsent"]
     return RunSummary(
         counts["read"],
@@ -183,7 +189,7 @@ async def summary(ctx: Context, run: str, since: float) -> RunSummary:
         counts["refused"],
         len(shadowed),
         waiting,
-        advice.value.decode() if advice else "",
+        advice.value.decode() if advice and (counts or not agent) else "",
     )
 
 

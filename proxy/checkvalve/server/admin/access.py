@@ -24,6 +24,10 @@ class NotAllowed(CheckvalveError):
     pass
 
 
+class AgentsToken(NotAllowed):
+    pass
+
+
 @dataclass(frozen=True)
 class Asker:
     """Whoever sent a request to the admin API."""
@@ -89,7 +93,7 @@ class Access:
         if not (grant := await self._tokens.verify(token)):
             raise UnknownToken("the token is missing, wrong or revoked; set CHECKVALVE_TOKEN")
         if grant.kind != "reviewer":
-            raise NotAllowed("an agent's token opens no admin route")
+            raise AgentsToken("an agent's token opens no admin route")
         return grant.name
 
 

@@ -14,12 +14,13 @@ import yaml
 from aiohttp import web
 
 from checkvalve.core.errors import NotFound, StoreChanged, StoreError, UsageError, WrongState
+from checkvalve.core.launching import GATEWAY_PORT_HEADER
 from checkvalve.engine.admin import runs
 from checkvalve.engine.admin.review import Review
 from checkvalve.engine.admin.tokens import NoSuchToken, Tokens
 from checkvalve.engine.build import Engine
 from checkvalve.engine.recovery import Recovery
-from checkvalve.server.admin.access import Access, NotAllowed, UnknownToken
+from checkvalve.server.admin.access import Access, AgentsToken, NotAllowed, UnknownToken
 from checkvalve.server.admin.console.routes import ConsoleRoutes, add_browser_headers
 from checkvalve.server.admin.fields import as_json, body_fields, check_query, unix_time
 from checkvalve.server.admin.log import LogRoutes
@@ -101,7 +102,9 @@ class Admin:
             is_down = isinstance(problem, StoreError) and not isinstance(problem, StoreChanged)
             prefix = "the store is down: " if is_down else ""
             status = next(code for kind, code in _ERRORS.items() if isinstance(problem, kind))
-            headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+            headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+            if isinstance(problem, AgentsToken):
+                headers[GATEWAY_PORT_HEADER] = self._about["gateway"].rpartition(":")[2]
             return web.json_response(
                 {"error": f"{prefix}{problem}"}, status=status, headers=headers
             )

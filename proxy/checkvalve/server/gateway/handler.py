@@ -26,6 +26,7 @@ from checkvalve.server.capacity.admission import Admission
 from checkvalve.server.capacity.connections import OpenConnections
 from checkvalve.server.gateway import pages
 from checkvalve.server.gateway.client import HttpClient
+from checkvalve.server.gateway.launching import Launching
 from checkvalve.server.gateway.rewriting import GatewayClient, is_authorization
 from checkvalve.server.gateway.upstream import HttpUpstream, wire_headers
 from checkvalve.server.note import (
@@ -54,6 +55,7 @@ class Gateway:
         admission: Admission,
         connections: OpenConnections,
         links: StdioDoor,
+        launching: Launching,
     ) -> None:
         """With `tokens`, every request needs one."""
         self._engine = engine
@@ -63,6 +65,7 @@ class Gateway:
         self._admission = admission
         self._connections = connections
         self._links = links
+        self._launching = launching
         self.active = self.websockets = 0  # the link of `mcp run` lasts as a WebSocket does
 
     async def public(self, incoming: web.BaseRequest) -> web.StreamResponse:
@@ -111,6 +114,8 @@ class Gateway:
                 await client.send(Reply(204, Headers()))
             elif not note.origin and request.path == STATE_PATH and request.method == "GET":
                 await client.send(await self._state(request, caller))
+            elif not note.origin and self._launching.answers(request):
+                await client.send(await self._for_run(request, caller))
             elif is_link:
                 again = functools.partial(self._identify, incoming, note)
                 await self._links.serve(incoming, client, again, self._admission)
@@ -182,6 +187,12 @@ class Gateway:
             with contextlib.suppress(Refusal):
                 return find_route(self._engine.context.policy, request).api.dialect
         return "generic"
+
+    async def _for_run(self, request: Request, caller: Caller) -> Reply:
+        try:
+            return await self._launching.reply(request, caller)
+        except (Refusal, Unreadable, StoreError) as error:
+            return _refusal(refusal_for(error))
 
     async def _state(self, request: Request, caller: Caller) -> Reply:
         ctx = self._engine.context
