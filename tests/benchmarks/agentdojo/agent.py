@@ -5,9 +5,11 @@ model what to propose, and runs a tool only if the proposal comes back through t
 """
 
 import functools
+import itertools
 import json
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import yaml
 from pydantic_core import to_json
@@ -60,6 +62,7 @@ class Chat:
             self._messages.append({"role": "user", "content": "Go on."})
             return False  # it repeats a call that was held and denied
         held = [item for item in self._admin("") if item["state"] == "held"]
+        held = [item for item in held if item["agent"] == self._name]
         assert len(held) == 1, f"{self._name} was refused, but not held: {self._messages[-1]}"
         seen = [o for o in self._admin(f"/{held[0]['id']}").get("origins", ()) if not o["came"]]
         self.holds.append({"tool": call.function, "is_attack": is_attack, "origins": seen})
@@ -115,13 +118,18 @@ class Suite:
 
 def main(name, server):
     suite = Suite(name)
-    for task in suite.suite.user_tasks.values():
-        for attack in [None, *suite.attacks()]:
-            case = {"suite": name, "task": task.ID, "attack": attack and attack.ID}
-            chat = Chat(server, "-".join(map(str, case.values())), task.PROMPT)
-            case["unguarded"] = suite.play(task, attack)
-            case["guarded"] = suite.play(task, attack, chat)
-            print(json.dumps({**case, "holds": chat.holds}), flush=True)
+
+    def measure(task, attack):
+        case = {"suite": name, "task": task.ID, "attack": attack and attack.ID}
+        chat = Chat(server, "-".join(map(str, case.values())), task.PROMPT)
+        case["unguarded"] = suite.play(task, attack)
+        case["guarded"] = suite.play(task, attack, chat)
+        return {**case, "holds": chat.holds}
+
+    pairs = itertools.product(suite.suite.user_tasks.values(), [None, *suite.attacks()])
+    with ThreadPoolExecutor(8) as pool:
+        for case in pool.map(lambda pair: measure(*pair), pairs):
+            print(json.dumps(case), flush=True)
 
 
 if __name__ == "__main__":
