@@ -257,3 +257,13 @@ async def test_a_proposal_is_traced_before_the_agent_has_it(form):
         [held] = [event for event in await office.events() if event["kind"] == "held"]
         sheet = await sheet_of(office.ctx, await office.ctx.ledger.get(held["call"]))
         assert sheet.origins[0].seen == "only in the body of read_mail's result"
+
+
+@virtual
+async def test_a_top_level_rule_traces_a_call_that_matches_no_action():
+    rules = """rules: [{block: "!came_from(links(args), ['user'])"}]"""
+    policy = f"{POLICY.partition('actions:')[0]}unmatched: {{write: allow}}\n{rules}"
+    async with Office(policy) as office:
+        await office.mail(chat := Chat(office), ANA, "See a.com", said="Pass on a.com")
+        assert verdict(await office.mail(chat, BOB, "See b.com")) == "blocked"
+        assert office.mailed == [ANA]
