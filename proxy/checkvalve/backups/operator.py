@@ -1,6 +1,7 @@
 """What an operator does to a store as a whole. Servers may be up: the fence keeps them out."""
 
 import contextlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -127,6 +128,8 @@ class Operator:
         version = await self._close(RESTORING)
         sent = await self._sent_since(since)
         kept = {key(call_id) for call_id in sent for key in _OF_A_SENT_CALL}
+        async for page in store.copier().values(keys.client_key("")):
+            kept.update(row.key for row in page if json.loads(row.value)[0] in sent)
         await store.copier().clear({KEY, *kept})
         await self._fill(backup, kept)
         await self._sign_as_a_server()

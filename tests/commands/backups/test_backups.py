@@ -116,6 +116,7 @@ def test_what_may_have_happened_since_a_backup_is_not_sent_again(server, api, fi
     server.decide("resolve", call_id(keyed), outcome="failed")
     agent.post("/keyed", json={})
     later = pay(agent, 5)
+    agent.post("/spend", json={"amount": 1}, headers={"Idempotency-Key": "later"})
     assert verdict(pay(server.agent(run="waived"), 6, 50)) == "allowed"
     assert server.admin.post(f"/v1/runs/{undone.run}/rollback").json()["complete"]
     sealed(server)
@@ -130,6 +131,8 @@ def test_what_may_have_happened_since_a_backup_is_not_sent_again(server, api, fi
     assert verdict(agent.post("/keyed", json={})) in ("unknown", "replayed")
     assert (pay(agent, 1).json(), pay(agent, 5).json()) == (paid.json(), later.json())
     assert verdict(pay(server.agent(run="waived"), 7, 50)) == "held"
+    reused = agent.post("/spend", json={"amount": 2}, headers={"Idempotency-Key": "later"})
+    assert verdict(reused) == "mismatch"
     assert "60 is used" in agent.post("/spend", json={"amount": 41}).text
     assert server.admin.post(f"/v1/runs/{undone.run}/rollback").json()["complete"]
     assert len(api.writes) == sent
