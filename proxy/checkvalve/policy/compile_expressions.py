@@ -169,7 +169,8 @@ class ExpressionCompiler:
     def _check_origins(self, path: Path, expression: Expression, names: Sequence[str]) -> None:
         if not expression.asks_origins:
             return
-        if "vars" not in names or "response" in names or "reconcile" in path[2:]:
+        is_deciding = path[0] == "rules" or ("vars" in names and "response" not in names)
+        if not is_deciding or "reconcile" in path[2:]:
             self.note(path, asking.ONLY_IN, "Work it out under vars, or in a rule.")
         for written in asking.written_sources(expression.source):
             try:
