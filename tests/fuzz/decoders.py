@@ -1,5 +1,5 @@
 """Targets for what is read beside a call: models' transcripts, AWS's event streams, tokens, a
-reply's hints, links and MCP's lines. Each is listed in `DECODERS`, with its seeds."""
+reply's hints, links, secrets, shell scripts and MCP's lines."""
 
 import base64
 import contextlib
@@ -11,7 +11,9 @@ from urllib.parse import quote
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.http import Bounds, Headers, Request
 from checkvalve.core.ids import digest
+from checkvalve.masking.scanner import CREDENTIAL, Scanner
 from checkvalve.policy.origins.links import links
+from checkvalve.policy.shell import functions as shell
 from checkvalve.server.stdio import messages
 from checkvalve.wire import hints
 from checkvalve.wire.jsontext import parse_json
@@ -184,6 +186,20 @@ def links_in_text(data):
     assert "https://a.test/b" in links(f"{text} https://a.test/b")
 
 
+def secrets_in_text(data):
+    text, scanner = data.decode(errors="surrogateescape"), Scanner()
+    scanner.know(["own-credential"])
+    scanner.is_asked = True
+    assert all(0 <= hit.start < hit.end <= len(text) for hit in scanner.to_mask(text))
+    assert CREDENTIAL in scanner.kinds([text, base64.b64encode(data + b" own-credential").decode()])
+
+
+def shell_script(data):
+    text = data.decode(errors="surrogateescape")
+    digest(shell.commands(text), shell.commands(text.split(" ")))
+    digest(shell.in_javascript(text), shell.patched(text))
+
+
 def stdio_line(data):
     """The id that is found in a long line's two ends must be the one that the whole line has."""
     message, found = messages.parse(data), messages.id_in(data)
@@ -220,6 +236,12 @@ _LINES = [
     b'{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"_meta": {"a": 1}}}',
     b'{"method":"ping","params":{"id":2},"id":"a\\"\\ud83d","jsonrpc":"2.0"}\r',
 ]
+_SCRIPTS = [
+    b"cd a && X=1 sudo -u b rm -rf \"$X\"/{c,d} $'\\x41' 2>e | xargs git -C f push $(ls `pwd`)",
+    b"for a in *; do bash -c 'find . -exec rm {} +'; done; cat <<E >f\n$(g)\nE\n",
+    b"await tools.exec({cmd: `rm ${a}`, workdir: '\\u00e9', command: ['sh', '-c', \"ls\"]})",
+    b"*** Begin Patch\n*** Update File: a\n*** Move to: ../b\n--- a/c\n+++ b/c\n",
+]
 DECODERS = {
     "transcripts": (transcript, [_spelt(*example) for example in model_seeds.EXAMPLES]),
     "transcript-values": (
@@ -230,5 +252,10 @@ DECODERS = {
     "sign-in": (sign_in, _SIGN_INS),
     "hints": (reply_hints, _HINTS),
     "links": (links_in_text, [b"[a](//b.example/c_(d)), www.e.com:1/f. g@h.org <mailto:i> j.py"]),
+    "secrets": (
+        secrets_in_text,
+        [b"4242 4242 4242 4242 a=own%2Dcredential+b b3duLWNyZWRlbnRpYWw="],
+    ),
+    "shell": (shell_script, _SCRIPTS),
     "stdio": (stdio_line, _LINES),
 }
