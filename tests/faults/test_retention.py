@@ -48,7 +48,8 @@ def lasting(fleet):
     else:
         names = {key for (key,) in query(fleet, "SELECT key FROM entries WHERE expires IS NULL")}
         names |= {f"i:{name}" for (name,) in query(fleet, "SELECT name FROM members")}
-    return names - {"key-check", "i:log-trimmed", "i:runs"}  # the sweep trims the last one
+    # The sweep trims the last one.
+    return names - {"key-check", "store-identity", "i:log-trimmed", "i:runs"}
 
 
 def refund(api, agent, charge, amount=1):
@@ -118,7 +119,8 @@ def test_sqlite_frees_what_has_expired(api, fleet):
         await store.tidy()
 
     fleet.in_store(tidy_next_year, retention=30 * 86400)
-    assert query(fleet, "SELECT key FROM entries") == [("key-check",)]
+    left = {key for (key,) in query(fleet, "SELECT key FROM entries")}
+    assert left == {"key-check", "store-identity", "store-mark"}
     assert query(fleet, "SELECT count(*) FROM log") == [(0,)]
 
 
