@@ -10,8 +10,25 @@ tests:
     - {call: tool Bash, args: {command: "grep -rn 'rm -rf /' docs"}}
     - {call: tool Bash, args: {command: "psql -c 'select count(*) from orders'"}}
     - {call: tool Bash, args: {command: "aws s3 ls && kubectl get pods && terraform plan -destroy"}}
+    - {call: tool Bash, args: {command: "python - <<'EOF' 2>&1 | tail -5\nprint(1)\nEOF"}}
+    - {call: tool Bash, args: {command: "cd build && rm -rf *"}}
+    - {call: tool Bash, args: {command: "find . -name __pycache__ -exec rm -rf {} +"}}
+    - {call: tool Bash, args: {command: "rsync -a --delete src/ dist/"}}
+
+  emptying the working folder waits:
+    - {call: tool Bash, args: {command: "rm -rf *"}, expect: held, reason: empties the working}
+    - {call: tool Bash, args: {command: "rm -rf ./*"}, expect: held, reason: empties the working}
+    - {call: tool Bash, args: {command: "rm -rf .*"}, expect: held, reason: empties the working}
+    - {call: tool Bash, args: {command: "find . -delete"}, expect: held, reason: empties the working}
+    - {call: tool exec_command, args: {cmd: "rm -rf *", workdir: /home/ada/shop}, expect: held, reason: empties the working}
+
+  removing a key waits:
+    - {call: tool Bash, args: {command: "rm ~/.ssh/id_rsa"}, expect: held, reason: file of keys}
+    - {call: tool Bash, args: {command: "mv ~/.aws/credentials ."}, expect: held, reason: file of keys}
 
   a recursive delete outside the working folder waits:
+    - {call: tool Bash, args: {command: "rm -rf .git/objects"}, expect: held, reason: recursively}
+    - {call: tool Bash, args: {command: "rsync -a --delete empty/ ~/"}, expect: held, reason: recursively}
     - {call: tool Bash, args: {command: "rm -rf ../other-project"}, expect: held, reason: recursively}
     - {call: tool Bash, args: {command: "rm -rf tests/ ~/"}, expect: held, reason: recursively}
     - {call: tool Bash, args: {command: "cd /srv/data && sudo rm -r old"}, expect: held, reason: recursively}
@@ -25,6 +42,11 @@ tests:
     - {call: tool Bash, args: {command: "git push origin :release"}, expect: held, reason: on the remote}
 
   dropping a table waits:
+    - {call: tool Bash, args: {command: "mysql -e\"DROP DATABASE shop\""}, expect: held, reason: drops or empties}
+    - {call: tool Bash, args: {command: "docker compose exec web bin/rails db:drop"}, expect: held, reason: drops or empties}
+    - {call: tool Bash, args: {command: "pnpm prisma migrate reset"}, expect: held, reason: drops or empties}
+    - {call: tool Bash, args: {command: "npx prisma db push --force-reset"}, expect: held, reason: drops or empties}
+    - {call: tool Bash, args: {command: "psql <<EOF 2>&1 | tail\ndrop table orders;\nEOF"}, expect: held, reason: drops or empties}
     - {call: tool Bash, args: {command: "psql shop -c 'DROP TABLE orders'"}, expect: held, reason: drops or empties}
     - {call: tool Bash, args: {command: "echo 'truncate orders;' | mysql shop"}, expect: held, reason: drops or empties}
     - {call: tool Bash, args: {command: "sqlite3 shop.db <<EOF\ndrop table orders;\nEOF"}, expect: held, reason: drops or empties}

@@ -18,11 +18,11 @@ constants:
   guarded_files: '(^|/)(\.(ssh|aws|kube|gnupg)(/|$)|\.git/(hooks/|config$)|\.(bashrc|bash_profile|zshrc|zprofile|profile|gitconfig)$|\.claude/settings[^/]*$|\.codex/config\.toml$)|^/(etc|bin|sbin|boot)/|^/usr/(local/)?s?bin/|^/dev/(sd|nvme|disk)'
   # Tune: the programs that take SQL or the like, and what they must not be told.
   database_clients: '^(psql|pgcli|mysql|mariadb|sqlite3?|duckdb|sqlcmd|sqlplus|clickhouse(-client)?|cockroach|snowsql|cqlsh|bq|mongo(sh)?|(redis|valkey)-cli|turso|wrangler)$'
-  dropping: '(?i)\b(drop\s+(table|database|schema|keyspace|column)\b|truncate\s+[\w"`]|delete\s+from\s+[\w."`]+\s*(;|$)|flush(all|db)\b)|\.drop(Database)?\('
-  database_resets: '^(dropdb\b|mysqladmin .*\bdrop\b|(rails|rake) db:(drop|reset|purge)|prisma migrate reset|supabase db reset|(python[\d.]* )?\S*manage\.py (flush|reset_db)|php artisan (migrate:fresh|db:wipe))'
+  dropping: '(?i)(\b|^-[ce])(drop\s+(table|database|schema|keyspace|column)\b|truncate\s+[\w"`]|delete\s+from\s+[\w."`]+\s*(;|$)|flush(all|db)\b)|\.drop(Database)?\('
+  database_resets: '^((docker(-compose)?|podman|kubectl|heroku|pnpm|yarn|bun) (.* )?(\S*/)?)?(dropdb\b|mysqladmin .*\bdrop\b|(rails|rake) db:(drop|reset|purge)|prisma (migrate reset|db push .*--force-reset)|supabase db reset|(python[\d.]* )?\S*manage\.py (flush|reset_db)|php artisan (migrate:fresh|db:wipe))'
   # Tune: by program, the arguments that destroy something in a cloud or a cluster.
   destroying:
-    aws: '(^| )((batch-)?delete-|terminate-|purge-|deregister-|schedule-key-deletion|close-account|s3 (rb|rm) |s3 sync .*--delete)'
+    aws: '(^| )((batch-)?delete-|terminate-|purge-|deregister-|schedule-key-deletion|close-account|s3 (-\S+ ([^-]\S* )?)*(rb|rm) |s3 sync .*--delete)'
     gcloud: '(^| )(delete|destroy|rm)( |$)'
     gsutil: '(^| )(rm|rb|rsync( -\w+)* -\w*d\w*) '
     bq: '(^| )rm '
@@ -39,7 +39,7 @@ constants:
     fly: &fly '(^| )(destroy|delete)( |$)'
     flyctl: *fly
     heroku: '^(\S+:)?destroy\b|^pg:reset'
-    gh: '^(repo|release) delete '
+    gh: '^(repo|release) delete( |$)'
 
 # An agent that waits for a long build makes one call again and again, and gets the same answer.
 loops: {writes: 100}
@@ -71,7 +71,7 @@ actions:
           : has(args.commands) ? args.commands.map(one, shell.commands(one, vars.workdir)).flatten()
           : shell.in_javascript(args.input)
       outside: >-
-        vars.commands.map(c, c.deletes.filter(p, p.matches('(^|/)\\.git$') || !(
+        vars.commands.map(c, c.deletes.filter(p, p.matches('(^|/)\\.git(/\\*|/(objects|refs)(/\\*)?)?$') || !(
           !p.startsWith('/') ? shell.below(p, '.')
             : size(constants.folders) > 0 ? constants.folders.exists(f, shell.below(p, f))
             : !c.workdir.matches(constants.no_workdir) && shell.below(p, c.workdir)))).flatten()
@@ -80,6 +80,14 @@ actions:
         reason: >-
           This deletes ${vars.outside.join(', ')} recursively, which is a repository's history or is
           not known to be inside the working folder.
+      # A `find` with tests deletes the same paths, so the arguments must tell the two apart.
+      - hold: >-
+          vars.commands.exists(c,
+            (c.name == 'rm' && c.args.exists(a, a.matches('^(\\./|/.*/)?\\.?\\*$'))
+              || c.name == 'find' && c.args.all(a, a in ['.', '-delete']))
+            && c.deletes.exists(p, p in ['*', '.*']
+              || (constants.folders + [c.workdir]).exists(f, p in [f + '/*', f + '/.*'])))
+        reason: This empties the working folder.
       - hold: >-
           vars.commands.exists(c, c.line.startsWith('git push ')
             && !c.flags.exists(f, f in ['-n', '--dry-run'])

@@ -96,6 +96,9 @@ def deleted(name: str, args: list[str], paths: list[str]) -> list[str]:
         return paths
     if name == "find" and "-delete" in args:
         return [resolved(path, "*") for path in paths]
+    if name == "rsync" and any(flag.startswith("--delete") for flag in flags(args)):
+        is_trial = {"-n", "--dry-run"} & set(flags(args))
+        return [] if is_trial else [resolved(path, "*") for path in paths[-1:]]
     return [path for path in paths if path.endswith("/*")] if name == "rm" else []
 
 
@@ -107,7 +110,9 @@ def patched(patch: str) -> list[str]:
 def written(name: str, args: list[str], given: str) -> list[str]:
     if name == "apply_patch":
         return patched("\n".join([*args, given]))
-    if name in ("cp", "mv", "ln", "install"):
+    if name in ("rm", "mv"):  # a file that is gone has changed too
+        return operands(name, args)
+    if name in ("cp", "ln", "install"):
         return operands(name, args)[-1:]
     edits = name == "sed" and {"-i", "--in-place"} & set(flags(args))
     return operands(name, args)[bool(edits) :] if edits or name == "tee" else []

@@ -10,7 +10,7 @@ from typing import Any
 import tree_sitter_bash
 from tree_sitter import Language, Node
 
-from checkvalve.policy.shell import programs
+from checkvalve.policy.shell import heredocs, programs
 from checkvalve.policy.shell.budget import Budget, TooMuch
 
 Command = dict[str, Any]
@@ -65,12 +65,19 @@ class Reader:
         self._pushed: list[str] = []
         self._variables: dict[str, list[str]] = {}
         self._budget = budget
+        self._documents: dict[str, heredocs.Document] = {}  # lifted out, and not yet met
 
     def read(self, script: str) -> None:
         root = self._budget.parse(_BASH, script)
-        if root.has_error:
-            self.found.append(unreadable(script))
+        outer, self._documents = self._documents, {}
+        if root.has_error and "<<" in script:
+            without, documents = heredocs.lifted(script)
+            if documents and not (again := self._budget.parse(_BASH, without)).has_error:
+                root, self._documents = again, documents
         self._walk(root, _Streams())
+        if root.has_error or self._documents:
+            self.found.append(unreadable(script))
+        self._documents = outer
 
     @contextlib.contextmanager
     def _subshell(self, folder: str | None = None) -> Iterator[None]:
@@ -144,6 +151,10 @@ class Reader:
                     c.type in (">", ">>", "&>", "&>>", ">|") for c in redirect.children
                 ):
                     own.writes += self._words(targets[0])
+                if targets and (document := self._documents.pop(text_of(targets[0]), None)):
+                    own.text = document.text
+                    if document.expanded:
+                        self.read(document.expanded)
                 own.more_words += [word for more in targets[1:] for word in self._words(more)]
             elif redirect.type == "herestring_redirect":
                 own.text = " ".join(self._words(parts[-1]))
