@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import quote, unquote_plus
 
 from checkvalve.masking import names, texts
-from checkvalve.masking.scanner import Scanner, replaced
+from checkvalve.masking.formats import CARD
+from checkvalve.masking.scanner import Hit, Scanner, replaced
 
 MASK = "***"
 LONGEST_TEXT = 2000
@@ -89,7 +90,7 @@ class Masker:
     def free_text(self, text: str) -> str:
         """Each secret gives way to the mask and its kind, as in `***(stripe-key)`."""
         hits = self.scanner.to_mask(text)
-        return replaced(text, hits, lambda hit: f"{MASK}({hit.kind})") if hits else text
+        return replaced(text, hits, lambda hit: _stand_in(hit, text)) if hits else text
 
     def _with_names_masked(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Text that is sent as a form becomes the name of a field."""
@@ -157,6 +158,13 @@ class Masker:
         found: set[str] = set()
         self.mask(value, clip=False, found=found)
         return found
+
+
+def _stand_in(hit: Hit, text: str) -> str:
+    """What looks like a card may be the payee or an id, which a reviewer must tell from another."""
+    number = text[hit.start : hit.end].replace(" ", "").replace("-", "")
+    last = number[-4:] if hit.kind == CARD and number.isdecimal() else ""
+    return f"{MASK}({hit.kind}){last}"
 
 
 def _hidden(value: Any, found: Found) -> str:

@@ -27,8 +27,8 @@ _LAYERS = 2  # such as base64 inside a URL
 _APART = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{{2}}))(?:{})(?:(?<==)|(?![A-Za-z0-9]))"
 # A card number is no part of a longer number, a fraction or an id.
 _NUMBER_APART = r"(?:(?<![\w.+-])|(?<=\\[nrt])|(?<=[g-z][.-]))(?:{})(?!\w|[.-][0-9a-f])"
-# Nor is it four of a row of four-digit numbers.
-_IN_A_ROW = re.compile(r"(?<=\b[0-9]{4} )[0-9]{4} |[0-9 ]{19} [0-9]{4} [0-9]{4}\b")
+# Nor is it four of a row of four-digit numbers, or of an IBAN's groups.
+_IN_A_ROW = re.compile(r"(?<=\b[A-Z0-9]{3}[0-9] )[0-9]{4} |[0-9 ]{19} [0-9]{4} [0-9]{4}\b")
 _BASE64 = re.compile(r"(?:[\w+/-]{60,}+(?:\r?\n|(?:\\r)?\\n))++[\w+/-]*+|[\w+/-]{11,}+", re.ASCII)
 _LINE_BREAK = re.compile(r"[\r\n]|\\[rn]")
 _URL_WORD = re.compile(r"[\w.~%+*/-]++", re.ASCII)

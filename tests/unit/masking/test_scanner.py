@@ -64,7 +64,17 @@ def test_each_kind_is_found_and_masked(scanner, spell):
 )
 def test_cards_as_people_write_them(scanner, number):
     assert scanner.kinds({"a": [number]}) == ["card-number"]
-    assert Masker().mask({"a": [number]}) == {"a": ["***(card-number)"]}
+    assert Masker().mask({"a": [number]}) == {
+        "a": ["***(card-number)" + str(number).replace(" ", "")[-4:]]
+    }
+
+
+@pytest.mark.parametrize(
+    "iban", ["DE12 4242 4242 4242 4242 00", "IT60 X054 4242 4242 4242 4242 456"]
+)
+def test_a_reviewer_sees_the_whole_of_an_iban(iban):
+    assert Scanner().kinds(iban) == []
+    assert Masker().mask({"to": iban}) == {"to": iban}
 
 
 @pytest.mark.parametrize(
