@@ -6,7 +6,9 @@ from mitmproxy import http, io
 from mitmproxy.test import tflow
 
 from checkvalve.authoring.learn.paths import template
+from checkvalve.authoring.learn.shapes import Shape
 from checkvalve.core.errors import CheckvalveError
+from checkvalve.masking.masker import Masker
 from tests.commands.authoring.drafting import all_text, drafted, held, run
 from tests.support.proxy import Proxy, verdict
 from tests.support.upstream import Api
@@ -30,6 +32,12 @@ from tests.support.upstream import Api
 )
 def test_path_templates(path, expected):
     assert template(tuple(path.split("/"))) == expected
+
+
+def test_an_id_that_was_masked_as_a_card_is_not_taken_for_text():
+    shape = Shape()
+    shape.add(Masker().mask(4242424242424242), "order")
+    assert shape.schema() == {}
 
 
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"

@@ -36,7 +36,9 @@ class Shape:
 
     def add(self, value: Any, name: str = "", depth: int = 0) -> None:
         self.count += 1
-        if value == MASK or _MASKER.hides(name) or depth > _DEEPEST:
+        # A long number that looks like a card's is logged as text.
+        is_masked = isinstance(value, str) and value.startswith(MASK)
+        if is_masked or _MASKER.hides(name) or depth > _DEEPEST:
             self.kinds.add("any")
         elif isinstance(value, dict):
             self.kinds.add("object")
