@@ -12,6 +12,7 @@ from checkvalve.authoring.explain.steps import explain
 from checkvalve.core.call import Caller
 from checkvalve.eventlog.events import from_json
 from checkvalve.history.replay import Replay
+from checkvalve.masking.masker import Masker
 from checkvalve.policy.document import PolicyError
 from checkvalve.policy.loader import load
 from checkvalve.policy.sources import Source
@@ -182,3 +183,20 @@ def test_mistakes(policy, cause):
     with pytest.raises(PolicyError) as caught:
         policy_of(LocalApi.url, policy)
     assert cause in str(caught.value)
+
+
+def test_ids_that_are_masked_alike_stay_apart(world, local_api):
+    ids = ["4242424242424242", "4000000000024242"]
+    assert len(set(map(Masker().mask, ids))) == 1
+    policy = 'actions: {a: {match: "POST /orders/{id}", rules: [%s]}}'
+    with LocalProxy(world, local_api, "holds: {wait: 0s}\n" + policy % "{hold: 'true'}") as proxy:
+        held = [proxy.agent().post(f"/orders/{one}", json={"n": int(one)}) for one in ids]
+        assert len(set(map(call_id, held))) == 2
+        proxy.decide("approve", call_id(held[0]))
+        again = [proxy.agent().post(f"/orders/{one}", json={"n": int(one)}) for one in ids]
+        assert verdict(again[1]) == "held"
+        assert [ids[0] in str(request) for request in local_api.requests] == [True]
+        for rule in (f"path.id == '{ids[0]}'", f"args.n == {ids[0]}"):
+            replay = Replay(policy_of(LocalApi.url, policy % f'{{block: "{rule}"}}'))
+            assert list(replay.changes(map(from_json, events(proxy)))) == []
+            assert "masked" in replay.summary().not_recorded[0].problem
