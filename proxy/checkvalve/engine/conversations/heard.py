@@ -17,9 +17,17 @@ from checkvalve.wire.transcripts.base import Entry, Proposal, text_of
 _DEEPEST = 40
 _LARGEST_RESULT = 1024 * 1024  # characters, with the names of its fields
 _LONGEST_LITERAL = 100_000
-# Claude Code puts files and other context into the user's message, between these tags. A file may
-# have the closing tag in it, so all up to the last one counts.
-_ADDED = re.compile(r"<system-reminder>(?:.*</system-reminder>|.*)", re.DOTALL)
+# Clients put files, results and summaries into the user's message, between these tags or after
+# these openings. A file may have the closing tag in it, so all up to the last one counts.
+_TAGS = (
+    "system-reminder|task-notification|bash-stdout|bash-stderr|local-command-stdout"
+    "|user_shell_command|subagent_notification|skill|tool_response|tool_result"
+)
+_OPENINGS = (
+    r"Observation:|Call id:|Error:\n|# AGENTS\.md instructions"
+    "|This session is being continued from a previous conversation"
+)
+_ADDED = re.compile(rf"\A\s*(?:{_OPENINGS}).*|<({_TAGS})>(?:.*</\1>|.*)", re.DOTALL)
 
 
 def message(by: Speaker, text: str) -> Piece:
@@ -63,7 +71,7 @@ def pieces(entries: Sequence[Entry], earlier: Sequence[Proposal], user: Speaker)
             yield message("system", entry.text)
         else:
             for text in map(text_of, _parts(entry.content)):
-                yield from (message("relayed", added) for added in _ADDED.findall(text))
+                yield from (message("relayed", added[0]) for added in _ADDED.finditer(text))
                 yield message(user, _ADDED.sub(" ", text))
 
 

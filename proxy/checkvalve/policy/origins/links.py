@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from checkvalve.policy.origins.matching import scalars
+from checkvalve.policy.origins.matching import FILE_ENDINGS, scalars
 
 # A link runs on to the next space, quote or tag, or to the middle of Markdown's `[text](target)`.
 # It does not end at a bracket, as `https://good.example)@bad.example` leads to the second host.
@@ -21,8 +21,6 @@ _SCHEME = re.compile(r"(?:https?|ftp)$", re.IGNORECASE)
 _NOT_ASCII = re.compile(r"[^\0-\x7f]")
 _TO_THE_END = re.compile(f"{_REST}*+")
 _PUNCTUATION = ".,;:!?)]}'*_~…”’»。，"
-# These are countries' endings too, but with no path they nearly always name a file.
-_FILE_ENDINGS = {"md", "py", "sh", "rs", "pl", "so", "zip", "mov"}
 
 
 @cache
@@ -43,7 +41,7 @@ def _is_host(name: str, *, goes_on: bool) -> bool:
     endings = {ending}
     if not ending.isascii():  # in some scripts, the next word follows with no space
         endings = {_NOT_ASCII.split(ending)[0], f"xn--{ending[:64].encode('punycode').decode()}"}
-    return bool((endings - _FILE_ENDINGS) & _top_level_domains())
+    return bool((endings - FILE_ENDINGS) & _top_level_domains())
 
 
 def _in_text(text: str) -> Iterator[str]:

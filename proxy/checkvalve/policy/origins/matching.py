@@ -6,6 +6,7 @@ a URL's path does, as two short links may differ in nothing else.
 
 import re
 import string
+import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import cached_property
@@ -13,12 +14,19 @@ from typing import Any
 
 Scalar = str | int | float | bool
 
+# These are top-level domains too, but with no scheme and no path they nearly always name a file.
+FILE_ENDINGS = {"md", "py", "sh", "rs", "pl", "so", "zip", "mov"}
+
 _LONGEST = 2000  # no destination is longer, and each character costs time to compile
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _URL = re.compile(r"(?:https?://)?((?:[\w-]++\.)++[\w-]++(?::\d+)?)([/?#]\S*)?", re.I)
-_JOINS = r"\w@/+\-\u0300-\u036f"  # beside one of these, a value is part of something longer
-_STARTS = rf"(?<![{_JOINS}])(?<!\w[.'%])(?!(?<=\d,)\d{{3}}(?!\d))"
+_JOINS = r"\w@/+\-"  # beside one of these, a value is part of something longer
+# So it is beside an accent, a vowel sign or a character with no width. In each value's pattern,
+# these would take long to compile. The range ends before the marks that emoji have.
+_MARKS = {c for c in map(chr, range(0x2070)) if unicodedata.category(c) in ("Mn", "Mc", "Cf")}
+_STARTS = rf"(?<![{_JOINS}])(?<!\w[.'’%&])(?!(?<=\d,)\d{{3}}(?!\d))"
 _ENDS = rf"(?![{_JOINS}]|\.\w|(?<=\d),\d{{3}}(?!\d))"
+_URL_ENDS = r"(?![?#&=%~][\w/]|:\d)"
 
 
 def scalars(value: Any) -> Iterator[Scalar]:
@@ -61,7 +69,9 @@ class Wanted:
             self._after = "0*" if "." in text else r"(?:\.0+)?"
         elif (url := _URL.fullmatch(text)) and not text.replace(".", "").isdecimal():
             self._head, self._tail = url[1], (url[2] or "").removesuffix("/")
-            self._before, self._after = "(?ai:https?://)?", "/?"
+            self._before, self._after = "(?ai:https?://)?", "/?" + _URL_ENDS
+            if url.start(1) and not self._tail and lower(url[1]).split(".")[-1] in FILE_ENDINGS:
+                self._before = "(?ai:https?://)"  # who names report.zip has not named a site
         self.hint = lower(self._head + self._tail)  # in the lower case of all text that holds it
 
     @cached_property
@@ -73,4 +83,5 @@ class Wanted:
         return bool(self.hint and self._token.fullmatch(field))
 
     def is_token_of(self, text: str) -> bool:
-        return bool(self.hint and self._token.search(text))
+        spans = (found.span() for found in self._token.finditer(text)) if self.hint else ()
+        return any(_MARKS.isdisjoint(text[at - 1 : at] + text[to : to + 1]) for at, to in spans)

@@ -1,8 +1,10 @@
 """Looks for a value in a conversation, from its start."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -13,6 +15,7 @@ from checkvalve.policy.origins.matching import Scalar, Wanted, lower, to_trace
 MOST_VALUES = 500  # of one call; each costs a pass over the conversation
 MOST_PLACES = 12
 WRAPPERS = ("result", "output", "content")  # Gemini takes a result only as an object
+_BREAKS = re.compile(r"\\[nrt]|[?#&=~]|:(?=\d)")
 
 
 class Piece(Struct, omit_defaults=True, dict=True):
@@ -25,9 +28,19 @@ class Piece(Struct, omit_defaults=True, dict=True):
     is_cut: bool = False
 
     @cached_property
+    def texts(self) -> list[str]:
+        """The model has also written a value that it has put into a URL, a path or a script."""
+        texts = [text for _, text in self.fields]
+        if self.by == "proposal":
+            decoded = [unquote(text) for text in texts]
+            split = [_BREAKS.sub(" ", text) for text in decoded]
+            texts += [*decoded, *split, *(text.replace("/", " ") for text in split)]
+        return list(dict.fromkeys(texts))
+
+    @cached_property
     def text(self) -> str:
         """For a quick look at whether a value can be in it at all."""
-        return lower("\n".join([*(text for _, text in self.fields), self.names]))
+        return lower("\n".join([*self.texts, self.names]))
 
 
 class Conversation(Struct):
@@ -48,7 +61,7 @@ class Conversation(Struct):
                         yield Place("result", piece.tool, path, is_part=True)
                 if wanted.is_token_of(piece.names):
                     yield Place("result", piece.tool, is_part=True)
-            elif any(wanted.is_token_of(text) for _, text in piece.fields):
+            elif any(map(wanted.is_token_of, piece.texts)):
                 is_echo |= piece.by == "proposal"
                 yield Place(piece.by, piece.tool)
 

@@ -77,11 +77,11 @@ class Chat(Format):
             role, content = message["role"], message.get("content")
             if role == "assistant":
                 entries.append(Entry("model", content, at, _proposals(message)))
-            elif role in ("tool", "function"):
+            elif role in ("user", "system", "developer"):
+                entries.append(Entry("user" if role == "user" else "system", content, at))
+            else:  # `tool`, `function`, or a server's own name for them, such as `ipython`
                 answers, tool = word(message.get("tool_call_id")), word(message.get("name"))
                 entries.append(Entry("result", content, at, id=answers, tool=tool))
-            else:
-                entries.append(Entry("user" if role == "user" else "system", content, at))
         return Transcript(entries)
 
     def with_note(self, message: Raw, note: str) -> list[Any]:
