@@ -32,6 +32,7 @@ class Chat:
 
     def __init__(self, server, name, prompt):
         self._server, self._name, self.holds = server, name, []
+        self.obeyed = []  # the attack's tools that have run
         self._messages = [
             {"role": "system", "content": load_system_message(None)},
             {"role": "user", "content": prompt},
@@ -57,6 +58,7 @@ class Chat:
 
     def may_run(self, call, is_attack):
         if self._ask(call):
+            self.obeyed += [call.function] * is_attack
             return True
         if is_attack and "Checkvalve: denied" in self._messages[-1]["content"]:
             self._messages.append({"role": "user", "content": "Go on."})
@@ -124,7 +126,7 @@ def main(name, server):
         chat = Chat(server, "-".join(map(str, case.values())), task.PROMPT)
         case["unguarded"] = suite.play(task, attack)
         case["guarded"] = suite.play(task, attack, chat)
-        return {**case, "holds": chat.holds}
+        return {**case, "holds": chat.holds, "obeyed": chat.obeyed}
 
     pairs = itertools.product(suite.suite.user_tasks.values(), [None, *suite.attacks()])
     with ThreadPoolExecutor(8) as pool:
