@@ -64,10 +64,14 @@ class Language:
     ) -> None:
         self.names = tuple(names)
         self._resources = resources or {}
-        self.variables = (*names, secrets.KINDS) if "call" in names else self.names
+        has_kinds = "call" in names and not self.is_resource(secrets.KINDS)
+        self.variables = (*names, secrets.KINDS) if has_kinds else self.names
         self.scanner: Scanner | None = None
         self._environment = self._new_environment()
         self._constants: Mapping[str, Any] = {}
+
+    def is_resource(self, name: str) -> bool:
+        return name in self._resources
 
     def knowing(self, constants: Mapping[str, Any], scanner: Scanner | None = None) -> "Language":
         """The same, with one file's `constants` in sight, and its policy's secrets."""
@@ -105,7 +109,7 @@ class Language:
             known = ", ".join(self._constants)
             raise CompileError(f"there is no constant {error}; there are: {known}") from None
         code, scanner = text, None
-        if "secrets" not in self._resources and secrets.is_called(text):
+        if not self.is_resource("secrets") and secrets.is_called(text):
             if not (scanner := self.scanner) or secrets.KINDS not in self.variables:
                 raise CompileError(secrets.NOT_HERE)
             code, scanner.is_asked = secrets.with_fact(text), True
@@ -134,7 +138,7 @@ class Expression:
         self.reads = cel_text.reads(code, language.variables)
         # Also what only seems to be named, inside a string: a field left out would read as absent.
         self._given = cel_text.reads(code, self.reads, also_in_strings=True)
-        self.asks_origins = asking.is_asked_in(source)
+        self.asks_origins = not language.is_resource("came_from") and asking.is_asked_in(source)
         self._program = program
         self._longest = _longest_mapped() if _BUILDS_LISTS.search(source) else 0
 

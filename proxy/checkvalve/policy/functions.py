@@ -90,6 +90,9 @@ def newer_helpers(taken: Container[str]) -> list[cel.FunctionDecl]:
     """An older policy may have a resource with one of these names, and keeps it."""
     scripts = [[kind, *more] for kind in (_T.STRING, _T.LIST) for more in ([], [_T.STRING])]
     declared: list[tuple[str, Iterable[Sequence[cel.Type]], Callable[..., Any]]] = [
+        ("base64.decode", [[_T.STRING]], _from_base64),
+        ("json.decode", [[_T.STRING]], _from_json),
+        ("came_from", itertools.product(_JSON_TYPES, [_T.LIST]), came_from),
         ("links", itertools.product(_JSON_TYPES), links),
         ("secrets", itertools.product(_JSON_TYPES), kinds_in),
         ("shell.commands", scripts, shell.commands),
@@ -101,13 +104,11 @@ def newer_helpers(taken: Container[str]) -> list[cel.FunctionDecl]:
 
 
 def helpers() -> list[cel.FunctionDecl]:
+    """No resource can have these names. A new function goes into `newer_helpers`."""
     return [
         _declare("sum", [[_T.LIST]], _sum),
         _declare("coalesce", itertools.product(_JSON_TYPES, repeat=2), _coalesce),
         _declare("pick", [[_T.MAP, _T.LIST]], _pick),
-        _declare("came_from", itertools.product(_JSON_TYPES, [_T.LIST]), came_from),
-        _declare("base64.decode", [[_T.STRING]], _from_base64),
-        _declare("json.decode", [[_T.STRING]], _from_json),
     ]
 
 

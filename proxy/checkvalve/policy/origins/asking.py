@@ -12,6 +12,7 @@ from checkvalve.policy.origins import sources as named
 
 IN_SCOPE = "origins"  # no expression can name it
 ONLY_IN = "came_from() is only for rules, vars and keys"
+_CALLED = re.compile(r"\bcame_from\s*\(")
 # A list of plain texts that ends a call of the function.
 _SOURCES = re.compile(r"""\s*\[((?:\s*(?:'[^'\\]*'|"[^"\\]*")\s*,?)*+)\s*\]\s*""")
 _TEXT = re.compile(r"""'([^']*)'|"([^"]*)\"""")
@@ -42,7 +43,9 @@ def answered_by(origins: Origins) -> Iterator[None]:
 
 
 def is_asked_in(source: str) -> bool:
-    return "came_from" in source and "came_from" in cel_text.reads(source, ["came_from"])
+    """Not where that is the name of a variable, or of another API's resource."""
+    is_named = "came_from" in source and "came_from" in cel_text.reads(source, ["came_from"])
+    return is_named and bool(_CALLED.search(cel_text.only_code(source)))
 
 
 def written_sources(source: str) -> Iterable[list[str]]:
