@@ -84,6 +84,10 @@ def test_a_blocked_command_does_nothing_and_a_held_one_runs_once(site, client, t
         turn = threads.submit(say, "Add: risky")
         (held,) = until(proxy.queue)
         assert (held["operation"].split()[0], effects.read_text()) == ("tool", "")
+        if client == "claude":
+            assert (
+                "tool Bash, proposed by the model" in proxy.cli("queue", "show", held["id"]).stdout
+            )
         proxy.decide("approve", held["id"])
         assert (turn.result(60), effects.read_text()) == ("Done.", "risky\n")
 
@@ -100,3 +104,4 @@ def test_a_blocked_command_does_nothing_and_a_held_one_runs_once(site, client, t
         for event in calls[:2]:
             traced = proxy.cli("trace", event["call"]).stdout
             assert 'It proposed "Bash"' in traced and event["facts"]["args"]["command"] in traced
+            assert ".invalid" not in traced

@@ -145,3 +145,15 @@ def test_the_providers_own_tools_are_no_proposals():
     hosted = {"type": "shell_call", "call_id": "c", "action": {"commands": []}}
     output = [hosted, {"type": "shell_call_output", "call_id": "c"}, {"type": "web_search_call"}]
     assert draft_of(Responses, {"output": output}).calls() == []
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_geminis_signature_in_chat_moves_to_the_first_call_that_stays(is_stream):
+    signed = {"extra_content": {"google": {"thought_signature": "c2ln"}}}
+    calls = [piece(id="a", **signed), piece(id="b", index=1)]
+    whole = {"choices": [{"message": {"tool_calls": calls}}]}
+    draft = draft_of(Chat, [delta(*calls, finish_reason="tool_calls")] if is_stream else whole)
+    draft.calls()
+    (choice,) = json.loads(draft.rest(["No.", ""]).removeprefix(b"data: "))["choices"]
+    (call,) = choice["delta" if is_stream else "message"]["tool_calls"]
+    assert (call["id"], call["extra_content"]) == ("b", signed["extra_content"])

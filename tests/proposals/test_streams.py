@@ -11,9 +11,12 @@ import openai
 import pytest
 
 from checkvalve.authoring.testing.bench import Agent
+from checkvalve.core.http import Bounds
+from checkvalve.policy.loader import load
+from checkvalve.policy.sources import Source
 from checkvalve.wire.transcripts.formats import Chat, Gemini, Messages, Responses
 from tests.conversations.desk import Pieces, verdict, virtual
-from tests.proposals.workshop import SHELL, Talk, Workshop, heard, shell
+from tests.proposals.workshop import HEAD, SHELL, Talk, Workshop, heard, shell
 from tests.support.model import FORMATS, Say
 
 every_format = pytest.mark.parametrize("form", FORMATS)
@@ -102,6 +105,48 @@ async def test_text_streams_and_a_held_call_waits_behind_empty_events(form):
     assert max(b - a for a, b in itertools.pairwise(times)) < 6 < 50 < times[-1] - times[0]
     assert b"\n:" not in so_far  # some clients raise on comments
     assert by_sdk(form, reply)[:2] == ("Let me see.", [{"command": "push"}])
+
+
+@pytest.mark.parametrize("commands", ["push", "wipe push", "push wipe ls"])
+@pytest.mark.parametrize("is_approved", [True, False])
+@virtual
+async def test_a_long_wait_in_messages_has_deltas_since_pings_do_not_last(commands, is_approved):
+    script = saying(*map(shell, commands.split()))
+    async with Workshop(SHELL.replace("0s", "20m"), script=script) as shop:
+        agent = Timed(shop.store.now)
+        asking = asyncio.ensure_future(Streamed(shop, "anthropic").ask("Go", agent=agent))
+        await asyncio.sleep(700)
+        assert b"shell" not in agent.reply.body
+        times = [at for at, piece in agent.pieces if b"_delta" in piece] + [shop.store.now()]
+        (held,) = await shop.held()
+        await (shop.approve(held) if is_approved else shop.review.deny(held, "ana", ""))
+        text, calls, ending = by_sdk("anthropic", await asking)
+    assert max(b - a for a, b in itertools.pairwise(times)) < 300
+    staying = [
+        word for word in commands.split() if word == "ls" or (is_approved and word == "push")
+    ]
+    assert calls == [{"command": word} for word in staying]
+    assert ending == ("tool_use" if staying else "end_turn")
+    assert text.count("until it has a verdict") == 1
+    assert text.count("\n\nThe tool shell was not run") == len(commands.split()) - len(staying)
+
+
+@pytest.mark.parametrize("coding", ["gzip", "unheard-of"])
+@pytest.mark.parametrize("step", [10, 1000])
+@virtual
+async def test_in_shadow_mode_a_reply_past_decoding_passes_as_it_came(coding, step):
+    body = gzip.compress(json.dumps({"content": [{"type": "text", "text": "a" * 9000}]}).encode())
+    given = Pieces(200, "text/json", [body[at : at + step] for at in range(0, len(body), step)])
+    given.head.headers["Content-Encoding"] = coding
+    model = b"{version: 1, api: model, upstream: 'http://127.0.0.1:11', transcript: anthropic, "
+    model += b"actions: {ask: {match: POST /v1/messages, effect: read}}}"
+    tools = (HEAD + SHELL + "shadow: true").encode()
+    shop = Workshop(bounds=Bounds(size=2000))
+    shop._policy = load([Source("model.yaml", model), Source("tools.yaml", tools)])
+    async with shop:
+        shop.instead = lambda request: given
+        reply = await shop.call("POST", "http://127.0.0.1:11/v1/messages", {"messages": []})
+    assert (reply.body, reply.headers.get("Content-Encoding")) == (body, coding)
 
 
 async def _pieces(shop, form):

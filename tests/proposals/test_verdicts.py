@@ -9,7 +9,7 @@ from checkvalve.authoring.testing.bench import Agent
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import StoreError
 from checkvalve.core.http import Bounds, Headers, Request
-from tests.conversations.desk import plan, read, verdict, virtual
+from tests.conversations.desk import Pieces, plan, read, verdict, virtual
 from tests.proposals.workshop import SHELL, Talk, Workshop, shell
 from tests.support.model import FORMATS
 
@@ -70,6 +70,51 @@ async def test_an_approval_lets_one_equal_proposal_go(form):
         assert len(await shop.held()) == 2
 
 
+@every_format
+@virtual
+async def test_an_approval_serves_only_the_conversation_that_asked_for_it(form):
+    async with Workshop() as shop:
+        ada, bo = Talk(shop, form), Talk(shop, form)
+        await ada.do(shell("push"), words="I am Ada")
+        await shop.approve(*await shop.held())
+        await bo.do(shell("push"), words="I am Bo")
+        await ada.do(shell("push"))
+        assert (ada.ran, bo.ran) == ([shell("push")], [])
+
+
+@every_format
+@pytest.mark.parametrize("is_approved", [True, False])
+@virtual
+async def test_the_brief_tells_once_of_a_late_decision(form, is_approved):
+    async with Workshop(brief=True) as shop:
+        talk = Talk(shop, form)
+        await talk.do(shell("push"))
+        (held,) = await shop.held()
+        await (shop.approve(held) if is_approved else shop.review.deny(held, "ana", ""))
+        await talk.do(shell("push"), words="Again")
+        await talk.do(shell("ls"))
+        (note,) = talk.notes
+        news = "was approved, and has not run yet" if is_approved else "was denied"
+        assert f'"tool shell" ({held}) {news}' in note
+        assert len(talk.ran) == 1 + is_approved
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+@virtual
+async def test_a_route_whose_tool_calls_are_not_read_is_closed(shadow):
+    closed = ["GET /responses/resp_1", "GET /responses/resp_1?stream=true", "POST /threads/runs"]
+    closed += ["POST /threads/t/runs", "POST /threads/t/runs/r/submit_tool_outputs"]
+    closed += ["POST /v1beta/interactions", "POST /models/m:streamRawPredict"]
+    closed += ["POST /model/m/invoke-with-response-stream", "POST /model/m/converse"]
+    others = ["GET /models", "POST /responses/input_tokens", "POST /evals/e/runs"]
+    async with Workshop(SHELL + f"shadow: {shadow}".lower()) as shop:
+        shop.instead = lambda request: Pieces(200, "application/json", [b"{}"])
+        for route in closed + others:
+            method, path = route.split()
+            reply = await shop.call(method, f"http://127.0.0.1:10{path}")
+            assert (verdict(reply) == "blocked") == (route in closed and not shadow), route
+
+
 @virtual
 async def test_a_reply_waits_for_its_holds_side_by_side():
     async with Workshop(SHELL.replace("0s", "5m")) as shop:
@@ -86,7 +131,7 @@ async def test_a_reply_waits_for_its_holds_side_by_side():
 
 @virtual
 async def test_two_conversations_that_wait_for_one_hold_run_it_once():
-    async with Workshop(SHELL.replace("0s", "1m")) as shop:
+    async with Workshop(SHELL.replace("0s", "1m") + "    dedupe: true") as shop:
         talks = [Talk(shop), Talk(shop)]
         asking = asyncio.gather(*(talk.do(shell("push")) for talk in talks))
         await asyncio.sleep(10)
@@ -130,6 +175,7 @@ async def test_a_websocket_to_a_model_is_told_to_use_http():
 async def test_an_approval_outlasts_an_agent_that_has_left():
     async with Workshop(SHELL.replace("0s", "5m")) as shop:
         talk, agent = Talk(shop), Agent()
+        await talk.do(("other", {}))  # a first request that is sent again starts a new conversation
         talk.user(plan([shell("ls"), shell("push")]))
         asking = asyncio.ensure_future(talk.ask(agent=agent))
         await asyncio.sleep(10)
@@ -138,7 +184,7 @@ async def test_an_approval_outlasts_an_agent_that_has_left():
         assert await shop.kinds() == [["sending", "failed"], ["held"]]
         await shop.approve(*await shop.held())
         await talk.do(shell("push"))
-        assert talk.ran == [shell("push")]
+        assert talk.ran[1:] == [shell("push")]
 
 
 @virtual

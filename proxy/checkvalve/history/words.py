@@ -5,6 +5,7 @@ import time
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
+from checkvalve.core import stdio, tools
 from checkvalve.core.links import Cause
 from checkvalve.core.values import rough_duration, shown
 from checkvalve.eventlog.events import CallStep, LoggedLink, OperatorEvent
@@ -63,6 +64,16 @@ def pairs(fields: dict[str, Any], width: int = 40) -> str:
         f"{name if name.replace('.', '_').isidentifier() else json.dumps(name)}={shown(v, width)}"
         for name, v in fields.items()
     )
+
+
+def request_line(method: str, url: str, operation: str | None) -> str:
+    """A model and a stdio server have only a made-up URL, which would tell a person nothing."""
+    host = urlsplit(url).netloc
+    if tools.is_model(host):
+        return f"{operation or 'A tool'}, proposed by the model"
+    if stdio.is_stdio(host):
+        return f"{operation or 'A message'}, over stdio"
+    return f"{method} {url}"
 
 
 def what(call: _Named, args: dict[str, Any], undoes: str | None = None, width: int = 100) -> str:

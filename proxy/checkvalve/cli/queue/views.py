@@ -17,7 +17,7 @@ from checkvalve.cli.queue.items import Filters, Item, is_filtered
 from checkvalve.core.links import Cause
 from checkvalve.core.values import rough_duration, shown
 from checkvalve.eventlog.events import LoggedLink
-from checkvalve.history.words import cause_lines
+from checkvalve.history.words import cause_lines, request_line
 
 
 def _what(item: Item) -> str:
@@ -123,7 +123,7 @@ def item_sheet(item: Item, *, with_commands: bool = True) -> Group:
 
 def _call(item: Item) -> list[Text]:
     """Nothing is cut short: the reviewer approves all of it."""
-    lines = [text(f"{item['method']} {item['url']}")]
+    lines = [text(request_line(item["method"], item["url"], item["operation"]))]
     body = item.get("body", item["exact_args"] or item["args"])
     if isinstance(body, dict):
         # The schema has given a form's fields their types.

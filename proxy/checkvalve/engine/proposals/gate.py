@@ -26,7 +26,7 @@ from checkvalve.engine.stages import Matched
 from checkvalve.engine.state.records import Record
 from checkvalve.wire import dialects
 from checkvalve.wire.transcripts.editing.drafts import Draft
-from checkvalve.wire.transcripts.formats import format_of
+from checkvalve.wire.transcripts.formats import brings_unread_calls, format_of
 
 KEEP_ALIVE = 5.0
 _UPGRADE_REQUIRED = 426  # on which clients fall back to HTTP
@@ -43,9 +43,12 @@ async def wrap(
     if matched.is_websocket:
         reason = "A conversation cannot be read on a WebSocket. Send it over HTTP."
         raise Refusal(Verdict.BLOCKED, reason, status=_UPGRADE_REQUIRED)
+    is_enforced = not all(api.shadow for api in policy.tool_apis)
+    if is_enforced and brings_unread_calls(request):
+        reason = "A policy names tools, and the tool calls in this route's replies are not judged."
+        raise Refusal(Verdict.BLOCKED, reason)
     if not (policy.tool_apis and format_of(transcript, request)):
         return client
-    is_enforced = not all(api.shadow for api in policy.tool_apis)
     try:
         asked = _asked(matched)
         await results.take(ctx, asked)
@@ -78,6 +81,8 @@ class Gate(Observed):
         self._matched, self._record, self._is_enforced = matched, record, is_enforced
         self._head: Reply | None = None  # None for an error, which passes as it is
         self._draft: Draft | None = None
+        self._given: Reply | None = None  # in shadow mode, the head of a reply that is no stream
+        self._pieces: list[bytes] = []  # and its body, as it came
         self._has_begun = self._is_over = self._is_unjudged = False
         self._pulse: asyncio.Task[None] | None = None
 
@@ -106,6 +111,8 @@ class Gate(Observed):
             for name in _OF_THE_BYTES:
                 self._head.headers.popall(name, None)
             self._draft = Draft(self._asked.form, head.headers, self._ctx.bounds)
+            self._given = None if self._is_enforced or self._draft.is_stream else head
+            self._pieces = []
         return self._head is not None
 
     async def write(self, piece: bytes) -> bool:
@@ -115,6 +122,7 @@ class Gate(Observed):
             return False
         if self._is_unjudged:
             return await super().write(draft.decode(piece))
+        self._pieces += [piece] if self._given else []
         try:
             return await self._pass(draft, draft.feed(piece))
         except Unreadable as error:
@@ -126,9 +134,11 @@ class Gate(Observed):
         return await super().write(passing) if passing else self.connected
 
     async def _keep_alive(self, draft: Draft) -> None:
+        waited = 0.0
         while self.connected:
             await asyncio.sleep(KEEP_ALIVE)
-            await super().write(draft.event(draft.editor.empty_event()))
+            waited += KEEP_ALIVE if self._is_enforced else 0  # shadow mode adds no text
+            await super().write(b"".join(map(draft.event, draft.editor.keep_alive(waited))))
 
     def _stop_pulse(self) -> None:
         if self._pulse:
@@ -145,6 +155,7 @@ class Gate(Observed):
         if self._is_over or self._is_unjudged:
             return not self._is_over and await super().end(draft.decode(piece))
         rulings: list[Ruling] = []
+        self._pieces += [piece] if self._given else []
         try:
             await self._pass(draft, draft.feed(piece))
             calls = draft.calls()
@@ -152,6 +163,7 @@ class Gate(Observed):
             if not self.connected:
                 await self._take_back(rulings, "The agent left before it had the call.")
                 return False
+            self._stop_pulse()  # the rest must fit all that has been sent
             rest = draft.rest([ruling.refusal for ruling in rulings])
             await self._store(draft, rulings)
         except Exception as error:
@@ -188,13 +200,15 @@ class Gate(Observed):
         )
         event = record.event(UNREADABLE, ctx.store.now(), reason)
         ctx.background.spawn(ctx.store.commit([record.log(event)]))
+        if self._given:  # it may be past decoding
+            self._head, body = None, b"".join(self._pieces)
+            if is_last:
+                return await super().send(replace(self._given, body=body))
+            await super().begin(self._given)
+            return await super().write(body)
         if not self._is_enforced:
             self._is_unjudged = True
-            if is_last:
-                return await self._finish(head, bytes(draft.kept))
-            if not self._has_begun:
-                await self._begin(head)
-            return await super().write(bytes(draft.kept))
+            return await (super().end if is_last else super().write)(bytes(draft.kept))
         self._is_over, refusal = True, Refusal(Verdict.UNVERIFIED, reason)
         if self._has_begun:
             text = dialects.message(refusal, record.id)

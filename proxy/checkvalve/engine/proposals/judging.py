@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from checkvalve.core import tools
 from checkvalve.core.call import Caller, Operation
 from checkvalve.core.http import CALL_HEADER, VERDICT_HEADER, Reply, Request
+from checkvalve.core.lifecycle import State
 from checkvalve.core.links import Fit, Link, Proposed
 from checkvalve.core.verdicts import Verdict
 from checkvalve.engine.context import Context
@@ -93,15 +94,19 @@ class Judging:
         cause = stored.put(ctx, stored.judged_cause_key(turn.id, slot), link.cause)
         ctx.background.spawn(ctx.store.commit([cause]))
         caller = Caller(self.asked.sender.agent, turn.run, link=link)
+        watched = turn.told.calls if turn.told else {}  # `--brief` tells what becomes of them
         for api in apis:
             request = tools.as_request(api.name, proposal.name, proposal.given)
             await self.submit(request, caller, hearing := _Hearing(self.agent))
             if not (reply := hearing.reply) or reply.headers[VERDICT_HEADER] != Verdict.ALLOWED:
                 why = json.loads(reply.body)["message"] if reply else "The agent has left."
                 ruling.refusal = f"The tool {proposal.name} was not run. {why}"
+                if reply and reply.headers[VERDICT_HEADER] == Verdict.HELD:
+                    watched[reply.headers[CALL_HEADER]] = f"tool {proposal.name}", State.HELD
                 await self.take_back(ruling, f"The policy for {api.name} did not let it go.")
                 return
             ruling.calls.append(reply.headers[CALL_HEADER])
+            watched.pop(ruling.calls[-1], None)  # the model will have the tool's own result
 
     async def take_back(self, ruling: Ruling, why: str) -> None:
         while ruling.calls:

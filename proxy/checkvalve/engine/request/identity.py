@@ -93,7 +93,10 @@ def fingerprints(matched: Matched) -> tuple[str, Names]:
     account, dedupe = matched.account, matched.action.dedupe
     ignore = dedupe.ignore if dedupe else ()
     methods = sorted({call.request.method, *payload.method_overrides()})
-    where = matched.base.site, methods, plain_segments(call.request.path)
+    where = [matched.base.site, methods, plain_segments(call.request.path)]
+    if matched.api.is_model and matched.action.repeatable and call.link and call.link.fit:
+        # The same words mean something else in another conversation, which no approval covers.
+        where.append(call.link.fit.believer)
     meaning = message.meaning(payload, ignore)
     own = digest(call.identity, *where, meaning)
     if not matched.is_write:

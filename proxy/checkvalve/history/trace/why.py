@@ -37,7 +37,7 @@ def why(trace: Traced, width: int = 100) -> list[str]:
     sections = {
         "Verdict": [_verdict(call), *words.shadow_lines(call)],
         "Call": [
-            f"{call.method} {call.url}",
+            words.request_line(call.method, call.url, call.operation),
             *filter(None, [words.clipped(words.pairs(call.args, 200), 600)]),
             f"by {call.agent} in run {call.run or '(none)'} at {made}",
         ],

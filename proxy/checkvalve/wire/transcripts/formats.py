@@ -1,5 +1,6 @@
 """Which format a request has, and whose conversation its client says it is."""
 
+import re
 from urllib.parse import unquote
 
 from checkvalve.core.http import Headers, Request
@@ -15,6 +16,18 @@ _FORMATS: dict[str, tuple[Format, ...]] = {
     "anthropic": (Messages(), Chat()),
     "gemini": (Gemini(), Chat()),
 }
+
+# A stored response, Assistants' runs, Gemini's Interactions, and Claude on Vertex AI and Bedrock.
+_UNREAD = re.compile(
+    r"GET .*/responses/[^/]+"
+    r"|POST .*(/threads(/[^/]+)?/runs|/submit_tool_outputs|/interactions|:(streamR|r)awPredict"
+    r"|/model/.+/(invoke|converse)[-a-z]*)"
+)
+
+
+def brings_unread_calls(request: Request) -> bool:
+    """Whether its reply may have tool calls for the agent to run, in a form that is not read."""
+    return bool(_UNREAD.fullmatch(f"{request.method} {unquote(request.path).rstrip('/')}"))
 
 
 def format_of(transcript: str, request: Request) -> Format | None:

@@ -14,6 +14,13 @@ from checkvalve.wire.transcripts.editing.base import (
 
 _START, _DELTA, _STOP = "content_block_start", "content_block_delta", "content_block_stop"
 _SIGNED = ("thinking", "redacted_thinking")
+_TEXT_START = {"type": _START, "content_block": {"type": "text", "text": ""}}
+_PINGS_LAST = 240.0  # Claude Code's idle limit is 300 seconds, and only deltas surely reset it
+_WAITING = "(Checkvalve is keeping a tool call back until it has a verdict.)"
+
+
+def _text_delta(text: str) -> dict[str, Any]:
+    return {"type": _DELTA, "delta": {"type": "text_delta", "text": text}}
 
 
 def _is_call(block: Any) -> bool:
@@ -100,11 +107,8 @@ class MessagesEditor(Editor):
 
     def edit_tail(self, tail: list[Any], refusals: Refusals) -> list[Any]:
         blocks, text = _blocks(tail), paragraphs(refusals, follows_text=self._has_text)
-        said = [
-            {"type": _START, "content_block": {"type": "text", "text": ""}},
-            {"type": _DELTA, "delta": {"type": "text_delta", "text": text}},
-            {"type": _STOP},
-        ]
+        said = [_TEXT_START] * (not self.has_spoken)
+        said += [_text_delta(text)] * any(refusals) + [{"type": _STOP}]
         staying = _staying([events[0]["content_block"] for events in blocks], refusals)
         numbered = enumerate([said, *(blocks[at] for at in staying)], tail[0]["index"])
         rest = [event for event in tail if event["type"] not in (_START, _DELTA, _STOP)]
@@ -114,6 +118,16 @@ class MessagesEditor(Editor):
 
     def empty_event(self) -> Any:
         return {"type": "ping"}
+
+    def keep_alive(self, waited: float) -> list[Any]:
+        """A delta needs an open block, and the provider takes no empty one back in a history."""
+        if waited < _PINGS_LAST:
+            return super().keep_alive(waited)
+        events = [_text_delta("")]
+        if not self.has_spoken:
+            events = [_TEXT_START, _text_delta(paragraphs([_WAITING], follows_text=self._has_text))]
+            self.has_spoken = self._has_text = True
+        return [{**event, "index": self._count - 1} for event in events]  # the first call's place
 
     def error_event(self, code: str, text: str) -> Any:
         return {"type": "error", **super().error_event(code, text)}

@@ -20,6 +20,7 @@ class Editor(ABC):
     """
 
     names_events = False  # a stream's events have their type as their name too
+    has_spoken = False  # `keep_alive` has added to the reply, so that the tail must be edited
 
     @abstractmethod
     def calls(self, reply: Any) -> list[Proposal]: ...
@@ -40,6 +41,10 @@ class Editor(ABC):
     @abstractmethod
     def empty_event(self) -> Any:
         """One that adds nothing to the reply, and shows that the stream is alive."""
+
+    def keep_alive(self, waited: float) -> list[Any]:
+        """The events to send once the tail has been kept for so many seconds."""
+        return [self.empty_event()]
 
     def error_event(self, code: str, text: str) -> Any:
         return {"error": {"type": "invalid_request_error", "code": code, "message": text}}

@@ -16,6 +16,7 @@ from checkvalve.wire.transcripts.editing.base import (
 )
 
 _LEGACY = "function_call"
+_SIGNATURE = "extra_content"
 _ONE_CHOICE = "It has tool calls in a choice other than its first; ask for one, with n: 1."
 
 
@@ -33,6 +34,12 @@ def _keep(message: Any, parts: list[Any]) -> None:
         message.pop(_LEGACY, None)
     elif message.get("tool_calls"):
         message["tool_calls"] = parts
+
+
+def _pass_signature(parts: list[Any], staying: list[Any]) -> None:
+    """Gemini signs only a step's first call, and wants that back on whichever is first."""
+    if staying and (signature := next(filter(None, (p.get(_SIGNATURE) for p in parts)), None)):
+        staying[0][_SIGNATURE] = staying[0].get(_SIGNATURE) or signature
 
 
 def _add_text(message: Any, text: str) -> None:
@@ -107,7 +114,9 @@ class ChatEditor(Editor):
     def edit(self, reply: Any, refusals: Refusals) -> None:
         choice = reply["choices"][0]
         message = choice["message"]
-        _keep(message, [p for p, no in zip(_parts(message), refusals, strict=True) if not no])
+        staying = [part for part, no in zip(_parts(message), refusals, strict=True) if not no]
+        _pass_signature(_parts(message)[:1], staying)
+        _keep(message, staying)
         _add_text(message, paragraphs(refusals, follows_text=bool(message.get("content"))))
         if all(refusals):
             choice["finish_reason"] = "stop"
@@ -122,7 +131,9 @@ class ChatEditor(Editor):
         return [call.proposal for call in _assembled(tail)]
 
     def edit_tail(self, tail: list[Any], refusals: Refusals) -> list[Any]:
-        staying = [call for call, no in zip(_assembled(tail), refusals, strict=True) if not no]
+        calls = _assembled(tail)
+        staying = [call for call, no in zip(calls, refusals, strict=True) if not no]
+        _pass_signature(calls[0].parts, staying[0].parts if staying else [])
         places = {id(part): at for at, call in enumerate(staying) for part in call.parts}
         choices = list(_choices(tail))
         for choice in choices:

@@ -116,7 +116,7 @@ class Draft:
 
     def rest(self, refusals: Refusals) -> bytes:
         """With no refusal, these are the bytes that came."""
-        if not any(refusals):
+        if not (any(refusals) or (self._tail and self.editor.has_spoken)):
             return bytes(self.kept)
         with reading(self._form, "reply"):
             if not self.is_stream:

@@ -100,6 +100,13 @@ export function pairs(object) {
 const pathOf = (url) => (url ?? "").replace(/^\w+:\/\/[^/]*/, "");
 export const what = (call) => call.action || call.operation || `${call.method} ${pathOf(call.url)}`;
 
+/** A model and a stdio server have only a made-up URL, which would tell a person nothing. */
+export function requestLine({ method, url, operation }) {
+  const kind = /^http:\/\/[^/]*\.(model|stdio)\.invalid\//.exec(url)?.[1];
+  if (!kind) return el("p", el("code", el("strong", method), " ", url));
+  return el("p", el("code", el("strong", operation || method)), kind === "model" ? ", proposed by the model" : ", over stdio");
+}
+
 /** What its name leaves out: an action's alone does not say which thing its path names. */
 export function particulars(call) {
   const hasPath = call.action && call.url && !call.operation;

@@ -1,7 +1,7 @@
 // What was decided, by whom and with which note, and what came of it.
 
 import { get, refresh } from "./api.js";
-import { badge, button, draw, el, empty, fields, link, pairs, table, what, when } from "./dom.js";
+import { badge, button, draw, el, empty, fields, link, pairs, requestLine, table, what, when } from "./dom.js";
 import { address, filterHelp, goTo, searchBox, searched } from "./listing.js";
 import { decisions, pageLink, section } from "./sheet.js";
 
@@ -80,7 +80,7 @@ function card(item, steps) {
       el("p", badge(item.verdict ?? item.state), item.status && ` ${item.api} answered ${item.status}.`, " ", item.reason,
         OPEN.includes(item.state) && [" ", el("a", { href: link("queue", item.id) }, "It is still in the queue.")]),
       item.upstream_error && el("p.note.bad", el("code", item.upstream_error))),
-    section("The call", el("p", el("code", el("strong", item.method), " ", item.url)), fields(item.exact_args ?? item.args)),
+    section("The call", requestLine(item), fields(item.exact_args ?? item.args)),
     section("Trace", steps.length > 0 && table(null, steps.map((step) =>
       [when(step.at), badge(result(step)), [step.reviewer ?? step.by, step.status, step.reason].filter(Boolean).join(" · ")]))));
 }

@@ -1,7 +1,7 @@
 // One item of the queue: why it waits, what it would change, and all of the call.
 
 import { me } from "./api.js";
-import { badge, el, fields, json, link, pairs, particulars, table, what, when } from "./dom.js";
+import { badge, el, fields, json, link, pairs, particulars, requestLine, table, what, when } from "./dom.js";
 import { gauge } from "./limits.js";
 import { address } from "./listing.js";
 
@@ -103,7 +103,7 @@ function request(item) {
   // The schema has given a form's fields their types.
   const typed = ([name, value]) => [name, json(item.args[name]) === value ? item.args[name] : value];
   return [
-    el("p", el("code", el("strong", item.method), " ", item.url)),
+    requestLine(item),
     isObject(body) ? fields(Object.fromEntries(Object.entries(body).map(typed))) : body !== null && el("p", el("code", json(body))),
     (item.rounded ?? []).map((name) => el("p.note.wait", `${name} is sent as a number, with these digits. The rules saw it rounded.`)),
     item.headers && [headers(item.notable_headers), el("details", el("summary", "All headers"), headers(item.headers))],
