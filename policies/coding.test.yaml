@@ -91,3 +91,8 @@ tests:
   an agent's tool calls have a limit:
     - used: {hourly_calls: 5000}
     - {call: tool Read, args: {file_path: /home/ada/shop/app.py}, expect: held}
+
+  a command that Claude Code runs in order to watch it is judged too:
+    - {call: tool Monitor, args: {command: tail -f build.log}}
+    - {call: tool Monitor, args: {ws: {url: "ws://127.0.0.1:9/events"}}}
+    - {call: tool Monitor, args: {command: git push --force}, expect: held}

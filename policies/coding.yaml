@@ -49,11 +49,12 @@ limits:
   hourly_calls: {max: 5000, per: call.agent, window: 1h, then: hold}
 
 actions:
-  # Claude Code has Bash, and the others are Codex's. `exec` is JavaScript that calls its other
-  # tools, and `write_stdin` types into a program that is running.
+  # Claude Code has Bash and Monitor, and the others are Codex's. `exec` is JavaScript that calls its
+  # other tools, and `write_stdin` types into a program that is running.
   shell:
     match:
       - tool Bash
+      - tool Monitor
       - tool shell
       - tool local_shell
       - tool container.exec
@@ -69,6 +70,7 @@ actions:
           : has(args.command) ? shell.commands(args.command, vars.workdir)
           : has(args.cmd) ? shell.commands(args.cmd, vars.workdir)
           : has(args.commands) ? args.commands.map(one, shell.commands(one, vars.workdir)).flatten()
+          : call.operation == 'Monitor' ? []
           : shell.in_javascript(args.input)
       outside: >-
         vars.commands.map(c, c.deletes.filter(p, p.matches('(^|/)\\.git(/\\*|/(objects|refs)(/\\*)?)?$') || !(
