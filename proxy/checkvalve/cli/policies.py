@@ -207,9 +207,19 @@ def report_written(
         say(f"An allow-list for --unknown-hosts block (hosts: {len(hosts)}). First: {hosts[0]}")
     folder = shlex.quote(out)
     say(f"Test it:   checkvalve test {folder}")
-    stdio = next((draft.api for draft in drafts if draft.upstreams == ["stdio"]), None)
-    run = f"mcp run --api {stdio}" if stdio else "run"
-    say(f"Try it:    checkvalve {run} --shadow --policies {folder} -- COMMAND")
+    say(f"Try it:    checkvalve {_way_to_run(files)} --shadow --policies {folder} -- COMMAND")
+
+
+def _way_to_run(files: list[Path]) -> str:
+    """The command under which the written policies see any call."""
+    for file in files:
+        # Checkvalve wrote these lines, and parsing a large draft again would take seconds.
+        top = dict(re.findall(r"^(api|upstream): (\S+)", file.read_text("utf-8"), re.MULTILINE))
+        if top.get("upstream") == "stdio":
+            return f"mcp run --api {top['api']}"
+        if top.get("upstream") == "model":
+            return "run --conversations --pack anthropic --pack openai"
+    return "run"
 
 
 COMMANDS = [check, schema, init]

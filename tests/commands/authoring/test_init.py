@@ -201,6 +201,14 @@ def test_a_pack_comes_with_its_tests(tmp_path):
         assert (tmp_path / name).read_bytes() == pack_file("slack").with_name(name).read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("pack", "command"),
+    [("slack", "run --shadow"), ("git", "mcp run --api git"), ("coding", "run --conversations")],
+)
+def test_the_command_to_try_suits_the_upstream(tmp_path, pack, command):
+    assert f"Try it:    checkvalve {command} " in run("init", "--pack", pack, "--out", tmp_path)
+
+
 def test_the_schema_for_editors():
     assert "match" in json.loads(run("schema"))["$defs"]["action"]["properties"]
 

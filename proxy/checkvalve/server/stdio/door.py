@@ -70,7 +70,8 @@ class StdioDoor:
         named = [name for name, each in self.engine.context.policy.apis.items() if each.is_stdio]
         if api not in named:
             have = f"Those that have it are {', '.join(named)}" if named else "No policy has it"
-            raise Refusal(Verdict.BLOCKED, f"{api} is no API with `upstream: stdio`. {have}.")
+            fix = "Give its policy to the `run` or `serve` that is running, with --policies."
+            raise Refusal(Verdict.BLOCKED, f"{api} is no API with `upstream: stdio`. {have}. {fix}")
         if not (server.isalnum() and server.isascii()):
             raise Unreadable("Only `checkvalve mcp run` uses this path.")
 
