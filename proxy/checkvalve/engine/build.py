@@ -11,7 +11,7 @@ from checkvalve.engine.conversations import stored
 from checkvalve.engine.observing import Handled, Observed, Observer
 from checkvalve.engine.ports import Client, Upstream
 from checkvalve.engine.proposals import handing
-from checkvalve.engine.request import child_runs
+from checkvalve.engine.request import crowding
 from checkvalve.engine.rollback import runner
 from checkvalve.policy.model import Policy
 from checkvalve.store.base import Store
@@ -24,7 +24,7 @@ class Engine:
     ) -> None:
         self.context = Context(policy, store, vault, upstream, bounds)
         self.rollback = runner.Rollback(self.context)
-        self.observers: list[Observer] = [functools.partial(child_runs.watch_models, self.context)]
+        self.observers: list[Observer] = [functools.partial(crowding.watch_models, self.context)]
         # `Recovery` does each every so many seconds.
         self.chores: list[tuple[float, Callable[[], Awaitable[None]]]] = [
             (runner.SWEEP_EVERY, self.rollback.sweep),

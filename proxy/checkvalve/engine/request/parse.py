@@ -13,7 +13,7 @@ from checkvalve.engine import kept
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.guards import duplicates, freezes, tools
-from checkvalve.engine.request import child_runs
+from checkvalve.engine.request import child_runs, crowding
 from checkvalve.engine.request.body import Spooled, take_in
 from checkvalve.engine.request.identity import fingerprints, identify
 from checkvalve.engine.request.matching import Matcher, SentRequest, only_action
@@ -102,7 +102,7 @@ async def parse(
                 matched, problem=matched.problem or Refusal(Verdict.UNAVAILABLE, reason)
             )
         if not (call.memory_from or earlier or (call.link and call.link.fits)):
-            child_runs.watch_customers(ctx, matched.call)
+            crowding.watch_customers(ctx, matched.call)
     except Exception as error:
         is_whole = payload is not None or isinstance(request.body, bytes | Spooled)
         may_pass &= is_whole and isinstance(error, (Refusal, StoreError, *FAILURES))
@@ -180,9 +180,8 @@ async def _take_in(ctx: Context, request: Request, route: Route) -> tuple[Payloa
         request.body = body
     digested = request.body.digested if isinstance(request.body, Spooled) else None
     stamp = child_runs.take_stamp(request)
-    return await ctx.background.compute(
-        is_large(request), Payload, request, bounds, digested
-    ), stamp
+    payload = await ctx.background.compute(is_large(request), Payload, request, bounds, digested)
+    return payload, stamp
 
 
 def _is_in_shadow(request: Request, route: Route) -> bool:

@@ -39,15 +39,17 @@ class Placing:
         ctx, request = self._ctx, call.request
         if caller.link:
             return in_conversation(call, account, caller.link)
-        origin = child_runs.origin_of(ctx, self._route.api, request, message, caller)
-        lasting = child_runs.below(call.run, origin.lasting)
-        if origin.child:
-            call.run = call.memory_from = child_runs.below(call.run, origin.child)
-            account = replace(account, run=child_runs.below(account.run, origin.child))
+        hints = child_runs.hints_of(ctx, self._route.api, request, message, caller)
+        lasting = child_runs.below(call.run, hints.lasting)
+        if hints.child:
+            call.run = call.memory_from = child_runs.below(call.run, hints.child)
+            account = replace(account, run=child_runs.below(account.run, hints.child))
         if not ctx.dividing.conversations:
             return call, account
-        hints = origin.request, origin.trace, origin.meta
-        self.following = Following(sender := Sender(call.agent, lasting, bool(caller.run), *hints))
+        sender = Sender(
+            call.agent, lasting, bool(caller.run), hints.request, hints.trace, hints.meta
+        )
+        self.following = Following(sender)
         if self._question:
             await self.following.read_question(ctx, call, *self._question)
             return call, account
@@ -71,9 +73,8 @@ def in_conversation(call: Call, account: Account, link: Link) -> tuple[Call, Acc
 
 def alternatives(call: Call, account: Account) -> list[tuple[Call, Account]]:
     """An ambiguous call, as it would be in each conversation that it fits."""
-    link = call.link
+    if not (link := call.link) or not link.is_ambiguous:
+        return []
     return [
-        in_conversation(call, account, Link(link.callers_run, "values", [fit]))
-        for fit in (link.fits if link and link.is_ambiguous else ())
-        if link
+        in_conversation(call, account, Link(link.callers_run, "values", [fit])) for fit in link.fits
     ]
