@@ -13,7 +13,7 @@ from checkvalve.engine.state.accounts import Accounts
 from checkvalve.engine.state.ledger import Ledger
 from checkvalve.engine.state.replies import Replies
 from checkvalve.engine.state.runs import Runs
-from checkvalve.policy.model import DAY, Policy
+from checkvalve.policy.model import DAY, Action, Policy
 from checkvalve.store.base import Conflict, Expect, Op, Put, Store
 from checkvalve.store.vault import Vault
 
@@ -54,6 +54,11 @@ class Context:
     def keep(self) -> float:
         """For how long what is known of a run is kept."""
         return max(DAY, self.store.retention)
+
+    def action(self, api: str, name: str | None) -> Action | None:
+        """By the names that were stored with a call. None if the policy has no such one now."""
+        found = self.policy.apis.get(api)
+        return found.actions.get(name or "") if found else None
 
     def local(self, kind: type[T]) -> T:
         """This engine's one instance of a class, for what a module keeps in memory."""

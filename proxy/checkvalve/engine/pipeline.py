@@ -68,15 +68,16 @@ async def handle(
     matched = await parse(ctx, new_id("c"), request, route, caller, websocket=websocket)
     claim = new_claim(ctx, matched, arrived_at)
     client.record = claim.record
-    agent = (
-        matched.follower.wrap(ctx, matched, claim.record, client) if matched.follower else client
-    )
+    agent: Client = client
+    if matched.follower:
+        agent = matched.follower.wrap(ctx, matched, claim.record, agent)
     try:
         cancelling.note(ctx, matched)
-        gated = await gate.wrap(ctx, matched, claim.record, agent, submit)
-        refusal = await _serve(
-            ctx, matched, claim, chaos.wrap(ctx, matched, tool_lists.wrap(ctx, matched, gated))
-        )
+        # Each may stand between the reply and the agent. The last one has the reply first.
+        receiver = await gate.wrap(ctx, matched, claim.record, agent, submit)
+        receiver = tool_lists.wrap(ctx, matched, receiver)
+        receiver = chaos.wrap(ctx, matched, receiver)
+        refusal = await _serve(ctx, matched, claim, receiver)
     except Exception as error:
         refusal = await refuse(ctx, matched.judged(), claim, error)
     if refusal:
@@ -114,7 +115,7 @@ async def attempt(
         while True:
             judged = matched.judged(stop=stop) if stop else await _judge(ctx, matched, claim)
             plan = await shadow.enforce(ctx, judged, claim)  # shadow mode ends here
-            done = await _store(ctx, plan, claim)
+            done = await _commit_or_hold(ctx, plan, claim)
             if not (isinstance(done, locks.StartOver) or is_race(done, claim)):
                 break
             claim.lost_a_race = True
@@ -142,7 +143,7 @@ async def _judge(ctx: Context, matched: Matched, claim: Claim) -> Judged:
     return strictest(matched, each) if matched.alternatives else each[0]
 
 
-async def _store(ctx: Context, plan: Judged, claim: Claim) -> Committed | Exception | None:
+async def _commit_or_hold(ctx: Context, plan: Judged, claim: Claim) -> Committed | Exception | None:
     """Commits the send, or holds the call (None), or says what stops it."""
     try:
         if not plan.stop and not plan.findings:

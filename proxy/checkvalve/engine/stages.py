@@ -94,7 +94,7 @@ class Matched:
     # Reads that were started beside the re-fetch, by the guard that will need them.
     ahead: dict[str, asyncio.Task[Any]] = field(default_factory=dict)
     # Under --conversations. An ambiguous call's alternatives are itself, in each one that it fits.
-    follower: "Follower | None" = None
+    follower: Follower | None = None
     alternatives: Sequence["Matched"] = ()
     sights: list[Sight] = field(default_factory=list)
 
@@ -245,6 +245,7 @@ class Result:
 
     after: Facts = field(default_factory=lambda: Facts(0))  # the resources, as read again
     made: Any = None  # what the call made, where the action has a read-back
+    has_noted_model: bool = False  # a stream may name its model in every event
     metered: dict[str, float] = field(default_factory=dict)  # so far, by counter
     charged_once: dict[str, list[Op]] = field(default_factory=dict)  # by counter and `once`
     memory: dict[str, Any] = field(default_factory=dict)  # values that only the reply could give

@@ -99,11 +99,15 @@ async def show(ctx: Context, run: str) -> RunSheet:
     return RunSheet(**asdict(await _view(ctx, run, frozen)), frozen_below=below)
 
 
-def _event(ctx: Context, kind: str, run: str) -> OperatorEvent:
+def _check_name(run: str) -> None:
     try:
         Caller(run=None if run == EVERYTHING else run).check()
     except Unreadable as problem:
         raise UsageError(str(problem)) from None
+
+
+def _event(ctx: Context, kind: str, run: str) -> OperatorEvent:
+    _check_name(run)
     return OperatorEvent(kind=kind, at=ctx.store.now(), run=run, policy=ctx.policy.hash)
 
 
@@ -122,7 +126,7 @@ async def label(ctx: Context, run: str, labels: dict[str, str]) -> None:
 
 async def freeze(ctx: Context, run: str, who: str, why: str) -> bool:
     """Also one that has made no call yet. Says whether it has made one."""
-    _event(ctx, "frozen", run)
+    _check_name(run)
     await ctx.store.commit(freezes.freeze(ctx, run, who, why))
     return run == EVERYTHING or await _is_known(ctx, run)
 

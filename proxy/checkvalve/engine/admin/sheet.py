@@ -60,9 +60,7 @@ async def sheet_of(ctx: Context, record: Record) -> Sheet:
     frozen, recent = await freezes.in_force(ctx, record.run), await _recent(ctx, record)
     item = asdict(await described(ctx, record))
     sheet = Sheet(**item, now=ctx.store.now(), recent=recent, frozen=next(iter(frozen), None))
-    if (api := ctx.policy.apis.get(record.api)) and (
-        action := api.actions.get(record.action or "")
-    ):
+    if action := ctx.action(record.api, record.action):
         why = action.irreversible
         sheet.irreversible = f"Only in some cases. {why}" if why and action.undo else why
     if not (found := await kept_requests.load(ctx, record.id)):

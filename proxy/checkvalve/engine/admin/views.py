@@ -158,9 +158,8 @@ class Sheet(PastItem):
     link: LoggedLink | None = None
     cause: Cause | None = None  # the agent's own words
     origins: list[ValueSeen] = field(default_factory=list)
-    rounded: list[str] = field(
-        default_factory=list
-    )  # arguments with more digits than the rules could see
+    # The arguments that have more digits than the rules could see.
+    rounded: list[str] = field(default_factory=list)
     plan_error: str = ""  # why there are no `steps` and `limits`
     irreversible: str | UnsetType | None = UNSET
     headers: list[tuple[str, str]] | None = None

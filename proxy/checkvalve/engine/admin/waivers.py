@@ -104,12 +104,9 @@ async def listed(ctx: Context, *, ended_too: bool) -> list[WaiverView]:
     """The oldest first."""
     members = await ctx.store.members(waivers.INDEX, limit=2**31)
     found = await waivers.load(ctx, [member.partition(" ")[0] for member, _ in members])
-    views = sorted((_view(ctx, each.waiver, each.used) for each in found), key=_created)
+    views = [_view(ctx, each.waiver, each.used) for each in found]
+    views.sort(key=lambda view: view.created_at)
     return [view for view in views if ended_too or view.is_open]
-
-
-def _created(view: WaiverView) -> float:
-    return view.created_at
 
 
 async def _change(
@@ -215,7 +212,7 @@ def _shown(ctx: Context, waiver: Waiver) -> Waiver:
 
 def _view(ctx: Context, waiver: Waiver, used: int) -> WaiverView:
     api, _, name = waiver.action.partition(".")
-    action = ctx.policy.apis[api].actions.get(name) if api in ctx.policy.apis else None
+    action = ctx.action(api, name)
     needs = _needs(action, waiver.approvers) if action else [None]
     state = "pending" if all(needs) else "active"
     if waiver.revoked_by:

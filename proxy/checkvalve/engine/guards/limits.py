@@ -138,8 +138,8 @@ async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
     for name, ops in result.charged_once.items():
         await ctx.commit_once(name, ops, _ONCE_KEPT)
     # The agent has the stream by now, so what it did not say can only be put on record.
-    charged_after = (s for s in sent.decision.shares if s.amount is None and result.is_stream)
-    if missed := [share.limit for share in charged_after if share.counter not in result.metered]:
+    awaited = _charged_after(sent) if result.is_stream else []
+    if missed := [share.limit for share, _ in awaited if share.counter not in result.metered]:
         event = sent.record.event("unmetered", ctx.store.now())
         event.limits = missed
         await ctx.commit_once(f"{sent.call.id}:end", [sent.record.log(event)])

@@ -9,8 +9,6 @@ from checkvalve.engine.state import keys
 from checkvalve.engine.state.runs import lineage
 from checkvalve.store.base import Entry, Op, Put
 
-_NOTED = "model"  # in `Result.metered`
-
 
 def _keys(matched: Matched) -> list[str]:
     runs = lineage(matched.call.run) if matched.policy.checks_models else []
@@ -36,15 +34,15 @@ def _served_by(ctx: Context, sent: Committed, model: str) -> list[Op]:
 
 
 def _inspect(ctx: Context, sent: Committed, reply: Inspection, result: Result) -> None:
-    if sent.action.model and _NOTED not in result.metered:
+    if sent.action.model and not result.has_noted_model:
         model = sent.action.model.value(reply.scopes[0])
         if model or not reply.is_partial:
             result.if_applied += _served_by(ctx, sent, as_text(model) if model else "")
-            result.metered[_NOTED] = 1
+            result.has_noted_model = True
 
 
 async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
-    if result.is_stream and sent.action.model and _NOTED not in result.metered:
+    if result.is_stream and sent.action.model and not result.has_noted_model:
         await ctx.commit_once(f"{sent.call.id}:model", _served_by(ctx, sent, ""))
 
 

@@ -50,8 +50,7 @@ def rule_of(judged: Matched) -> Reconcile:
 
 def rule_for(ctx: Context, record: Record) -> Reconcile | None:
     """None if the policy has lost it since the call was sent."""
-    api = ctx.policy.apis.get(record.api)
-    action = api.actions.get(record.action or "") if api else None
+    action = ctx.action(record.api, record.action)
     return action.reconcile if action else None
 
 

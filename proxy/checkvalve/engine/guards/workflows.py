@@ -52,11 +52,8 @@ async def listed(ctx: Context, index: str) -> AsyncIterator[Machine]:
 
 def save(ctx: Context, machine: Machine, stored: Machine | None, run: str = "") -> list[Op]:
     """A machine never expires: it would start again from its first state."""
-    name, now, workflow = (
-        name_of(machine),
-        ctx.store.now(),
-        ctx.policy.workflows.get(machine.workflow),
-    )
+    name, now = name_of(machine), ctx.store.now()
+    workflow = ctx.policy.workflows.get(machine.workflow)
     last = {"overdue": True} if machine.overdue else machine.history[-1]
     event = msgspec.convert({**last, "kind": "workflow", "at": now}, events.OperatorEvent)
     event.workflow, event.machine, event.state = machine.workflow, name, machine.state

@@ -35,6 +35,7 @@ from checkvalve.store.base import Conflict
 _LOOK_AGAIN = 5.0  # in case a wake-up is lost, or the agent has left
 # Upstreams keep idempotency keys for a day or more; after that a resend would be a second call.
 _KEY_LIFETIME = 23 * 3600.0
+_AFTER_A_SEND = (Verdict.UNKNOWN, Verdict.UNVERIFIED)
 
 
 class Ending(NamedTuple):
@@ -194,10 +195,7 @@ class _Follower:
             refusal, again = await self.attempt(
                 self.ctx, self.matched.as_earlier(record), claim, self.client
             )
-            if not refusal or refusal.verdict in (
-                Verdict.UNKNOWN,
-                Verdict.UNVERIFIED,
-            ):  # it was sent
+            if not refusal or refusal.verdict in _AFTER_A_SEND:
                 return None if again else Ending(refusal)
             obstacle = f"A resend was not possible: {refusal.reason}"
         await self.ctx.ledger.surface(record)

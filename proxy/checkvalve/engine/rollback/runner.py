@@ -29,7 +29,7 @@ from checkvalve.engine.rollback.undoing import (
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import LEASE
 from checkvalve.engine.state.records import Record
-from checkvalve.engine.state.runs import events_of, family
+from checkvalve.engine.state.runs import events_of, family, lineage
 from checkvalve.eventlog import events
 from checkvalve.eventlog.events import CallEvent, LoggedFacts, NotUndone
 from checkvalve.policy.redactor import Redactor
@@ -166,9 +166,8 @@ class Rollback:
                     states.setdefault(call, kind)
                 if kind == _PASSED and event.method not in READ_METHODS:
                     states[call] = kind
-                if (
-                    (kind == State.SENDING and event.attempt == 1) or states.get(call) == _PASSED
-                ) and call not in sends:
+                is_first_send = kind == State.SENDING and event.attempt == 1
+                if (is_first_send or states.get(call) == _PASSED) and call not in sends:
                     sends[call], event.kind = event, states.get(call, "")
                     event.facts = LoggedFacts(args=event.args)
                 if call == to:
@@ -204,8 +203,7 @@ class Rollback:
         if state == State.UNDONE:
             return _EARLIER
         if state == State.APPLIED:
-            api = self._ctx.policy.apis.get(sent.api)
-            if api and (action := api.actions.get(sent.action or "")) and action.undo:
+            if (action := self._ctx.action(sent.api, sent.action)) and action.undo:
                 return UndoResult("too late", "What its undo needs is no longer kept.")
             return UndoResult("irreversible", why_irreversible(self._ctx, sent.api, sent.action))
         if record is None or record.is_read:
@@ -221,8 +219,7 @@ class Rollback:
         return [
             record
             async for record in self._ledger.queued()
-            if record.state in (State.HELD, State.APPROVED)
-            and f"{record.run}.".startswith(f"{run}.")
+            if record.state in (State.HELD, State.APPROVED) and run in lineage(record.run)
         ]
 
     async def _cancel_holds(self, run: str, by: str) -> list[str]:

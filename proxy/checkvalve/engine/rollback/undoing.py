@@ -58,9 +58,9 @@ def touched(note: Note) -> list[str]:
     return [*map(keys.resource_name, note.refs), *map(workflows.name_of, note.machines)]
 
 
-def why_irreversible(ctx: Context, api: str, action: str | None) -> str:
-    actions = ctx.policy.apis[api].actions if api in ctx.policy.apis else {}
-    return (action in actions and actions[action].irreversible) or "The policy gave no undo for it."
+def why_irreversible(ctx: Context, api: str, name: str | None) -> str:
+    action = ctx.action(api, name)
+    return (action and action.irreversible) or "The policy gave no undo for it."
 
 
 async def prepare(ctx: Context, record: Record) -> tuple[UndoResult, Note]:
@@ -71,13 +71,11 @@ async def prepare(ctx: Context, record: Record) -> tuple[UndoResult, Note]:
     begun = await ctx.ledger.get(undo_id(record.id, 0))
     is_late = ctx.store.now() - record.sent_at > record.undo_within
     if is_late and not (note and begun and begun.state is State.APPLIED):
-        return UndoResult(
-            "too late", f"It could be undone for {exact_duration(record.undo_within)}."
-        ), Note()
+        reason = f"It could be undone for {exact_duration(record.undo_within)}."
+        return UndoResult("too late", reason), Note()
     if note is None:
-        return UndoResult(
-            "unknown", "Its reply was lost, so there is no telling what it left behind."
-        ), Note()
+        reason = "Its reply was lost, so there is no telling what it left behind."
+        return UndoResult("unknown", reason), Note()
     return UndoResult(*note.obstacle or ["undo"]), note
 
 
@@ -236,19 +234,13 @@ class Undoing:
 
     async def _commit(self, claim: Claim, number: int, facts: Facts) -> Committed:
         """The undo's request is a call of no action, whose only guard is the run's beliefs."""
-        ctx, record, read, access = (
-            self.ctx,
-            self.record,
-            self.note.requests[number],
-            self._access(),
-        )
+        ctx, record = self.ctx, self.record
+        read, access = self.note.requests[number], self._access()
         api, action = access.api, access.api.actions.get(record.action or "")
         request, message = await own_requests.as_write(ctx, access.to(api), read)
         ctx.local(Breakers).check(api, request.origin)
-        who, path = (
-            (claim.record.id, ctx.store.now(), record.agent, api.name),
-            read.path.partition("?")[0],
-        )
+        who = claim.record.id, ctx.store.now(), record.agent, api.name
+        path = read.path.partition("?")[0]
         call = Call(
             *who,
             request,

@@ -46,14 +46,10 @@ def watching(ctx: Context, sent: Committed, client: Client) -> Iterator[GiveUp]:
     if not sent.is_tracked:
         yield None if sent.is_write else lambda: not client.connected or _is_cut_off(ctx, sent)
         return
-    cancelled_at, names = (
-        ctx.local(_CancelledAt),
-        [f"{sent.call.identity} {n}" for n in sent.message.names],
-    )
-    by_hanging_up, last_wanted = (
-        sent.message.hanging_up_cancels and client.connected,
-        ctx.store.now(),
-    )
+    cancelled_at = ctx.local(_CancelledAt)
+    names = [f"{sent.call.identity} {name}" for name in sent.message.names]
+    by_hanging_up = sent.message.hanging_up_cancels and client.connected
+    last_wanted = ctx.store.now()
 
     def is_cancelled() -> bool:
         nonlocal last_wanted

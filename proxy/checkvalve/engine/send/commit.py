@@ -16,7 +16,8 @@ from checkvalve.engine.state.ledger import LEASE
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.engine.upstream.exchanges import Breakers
 
-_NAME_ONE_THING = ("PUT", "PATCH", "DELETE")  # with their path; a POST's need not
+# With these methods, the path names the thing that is written to. With POST it need not.
+_NAME_ONE_THING = ("PUT", "PATCH", "DELETE")
 
 
 async def commit(
@@ -50,10 +51,8 @@ async def commit(
     if plan.is_write:
         tx.add(ctx.runs.count(call.run, "writes"))
     tx.add(*claim.passes, *(expect for expects in claim.intents.values() for expect in expects))
-    record.intents, record.locks = (
-        list(claim.intents),
-        list(dict.fromkeys([*record.locks, *claim.intents])),
-    )
+    record.intents = list(claim.intents)
+    record.locks = list(dict.fromkeys([*record.locks, *claim.intents]))
     record.resources = [
         *map(keys.resource_name, plan.facts.fetched),
         *map(keys.machine_name, plan.facts.machines),

@@ -39,9 +39,7 @@ class Forwarded:
     result: Result
     relay: Relay | None = None  # has the reply's last piece; None if no reply came
     heard_at: float = 0.0
-    late: "asyncio.Task[Response] | None" = (
-        None  # still waits for a reply that did not come in time
-    )
+    late: asyncio.Task[Response] | None = None  # still waits for a reply that was not in time
 
 
 def reply_lost(call_id: str, cause: str) -> Refusal:

@@ -59,10 +59,8 @@ async def inspect(ctx: Context, sent: Committed, result: Result) -> None:
         elif not (is_unread and _only_counts(sent) and limits.estimate(ctx, sent, result)):
             result.withheld = Redacted(f"Its result could not be checked. {cause}")
     if result.withheld and sent.call.shadow:
-        result.unenforced, result.withheld = (
-            Unenforced(Verdict.UNVERIFIED, result.withheld),
-            Redacted(),
-        )
+        result.unenforced = Unenforced(Verdict.UNVERIFIED, result.withheld)
+        result.withheld = Redacted()
 
 
 def _only_counts(sent: Committed) -> bool:

@@ -73,9 +73,8 @@ async def _report(ctx: Context, sent: Record, result: Result) -> None:
             if is_first and record.approved and result.status == 401:
                 await await_new_credential(ctx, record)
             elif result.continues and result.state is State.FAILED and record.on_retry:
-                await return_to_approved(
-                    ctx, record
-                )  # the approval is for all of the call's rounds
+                # The approval is for all of the call's rounds.
+                await return_to_approved(ctx, record)
             else:
                 await store_outcome(ctx, ctx.ledger.begin(record), result)
             return
@@ -184,9 +183,8 @@ async def return_to_approved(
     again.due_at = record.expires_at if record.on_retry else tx.now + pause
     again.outages, again.attempts = min(record.outages + 1, 10), 0
     again.sent_at = again.unknown_at = 0.0
-    if (
-        record.approved
-    ):  # it needs no place in a queue: it is stale if what its reviewer saw changes
+    # It needs no place in a queue: it is stale if what its reviewer saw changes.
+    if record.approved:
         again.resources = []
     await ctx.ledger.commit(tx)
 

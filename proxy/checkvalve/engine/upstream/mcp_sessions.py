@@ -24,6 +24,7 @@ from checkvalve.wire.reads import CLIENT_INFO, client_headers, mcp_request, set_
 _LAST_WITH_SESSIONS = "2025-11-25"
 _NO_SUCH_SESSION = (400, 404)  # the specification says 404; some servers say 400
 _MOST_KEPT = 256
+_TIMEOUT = 30.0
 
 
 class _Sessions(dict[str, dict[str, str]]):
@@ -36,29 +37,40 @@ async def _send(
     endpoint: Request,
     method: str,
     params: dict[str, Any],
-    how: tuple[float, bool] = (30.0, True),  # the time-out, and whether the breaker counts
+    timeout: float = _TIMEOUT,
+    breaker: bool = True,
 ) -> tuple[Reply, McpMessage]:
     request, body = mcp_request(endpoint, method, params)
-    return await exchanges.fetch(ctx, api, request, *how), McpMessage(body, request.headers)
+    reply = await exchanges.fetch(ctx, api, request, timeout, breaker)
+    return reply, McpMessage(body, request.headers)
 
 
 async def call_tool(
     ctx: Context, api: Api, endpoint: Request, read: Read, timeout: float, breaker: bool
 ) -> Answer:
     params = {"name": read.path, "arguments": read.query}
-    reply, message = await _ask(ctx, api, endpoint, "tools/call", params, (timeout, breaker))
+    reply, message = await _ask(ctx, api, endpoint, "tools/call", params, timeout, breaker)
     return message.answer(reply, ctx.bounds, message.operations[0])
 
 
 async def result_of(
     ctx: Context, api: Api, endpoint: Request, method: str, params: dict[str, Any]
 ) -> Any:
-    reply, message = await _ask(ctx, api, endpoint, method, params, (30.0, False))
+    reply, message = await _ask(ctx, api, endpoint, method, params, _TIMEOUT, breaker=False)
     return dig(list(message.responses(reply, ctx.bounds).values()), "0.result")
 
 
-async def _ask(ctx: Context, api: Api, endpoint: Request, *asked: Any) -> tuple[Reply, McpMessage]:
+async def _ask(
+    ctx: Context,
+    api: Api,
+    endpoint: Request,
+    method: str,
+    params: dict[str, Any],
+    timeout: float,
+    breaker: bool,
+) -> tuple[Reply, McpMessage]:
     """In the agent's session, while that lasts."""
+    asked = method, params, timeout, breaker
     in_session = SESSION_HEADER in endpoint.headers
     borrowed = in_session or VERSION_HEADER in endpoint.headers
     if borrowed:
