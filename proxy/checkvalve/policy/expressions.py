@@ -257,6 +257,8 @@ def _for_cel(value: Any, name: str) -> Any:
     if isinstance(value, int):
         if not -(2**63) <= value < 2**63:
             raise Unreadable(f"`{name}` holds a number that does not fit in 64 bits.")
+    elif isinstance(value, float):
+        return float(value)
     elif isinstance(value, dict):
         return {_for_cel(key, name): _for_cel(item, key) for key, item in value.items()}
     elif isinstance(value, Repeated):

@@ -9,6 +9,8 @@ from checkvalve.authoring.learn.paths import template
 from checkvalve.authoring.learn.shapes import Shape
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.masking.masker import Masker
+from checkvalve.wire.forms import nest
+from checkvalve.wire.jsontext import number
 from tests.commands.authoring.drafting import all_text, drafted, held, run
 from tests.support.proxy import Proxy, verdict
 from tests.support.upstream import Api
@@ -38,6 +40,13 @@ def test_an_id_that_was_masked_as_a_card_is_not_taken_for_text():
     shape = Shape()
     shape.add(Masker().mask(4242424242424242), "order")
     assert shape.schema() == {}
+
+
+def test_a_field_given_twice_and_a_number_with_many_digits_have_their_usual_types():
+    shape = Shape()
+    shape.add(nest([("tag", "a"), ("tag", "a")], 5) | {"amount": number("0.10000000000000001")})
+    amount = {"type": "number", "minimum": 0}
+    assert shape.schema()["properties"] == {"tag": {"type": "string"}, "amount": amount}
 
 
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"

@@ -4,6 +4,7 @@ from checkvalve.core.errors import Unreadable
 from checkvalve.policy.expressions import EvaluationError, Language
 from checkvalve.policy.routes import Pattern, Router
 from checkvalve.policy.templates import Template
+from checkvalve.wire.jsontext import parse_json
 
 LANGUAGE = Language(("args", "state"))
 ARGS = {"a": 1, "b": {"c": 2, "d": None}, "size": 3, "s": "x", "l": [1, 2], "k-1": 4, "a'b": 5}
@@ -106,3 +107,9 @@ def test_the_router_keeps_the_files_order():
         router.add(Pattern.parse("GET", path), number)
     assert [target for target, _ in router.find("GET", ("a", "b"))] == [0, 1, 2, 3]
     assert router.find("POST", ("a", "b")) == []
+
+
+def test_a_number_with_more_digits_than_a_float_holds_is_read_rounded():
+    args = parse_json('{"a": 0.10000000000000001, "l": [{"b": 4.999999999999999999}]}', 5)
+    assert value("args", args) == {"a": 0.1, "l": [{"b": 5}]}
+    assert value("args.a > 0.05 && args.l[0].b < 6", args) is True

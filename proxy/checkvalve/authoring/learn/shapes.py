@@ -54,7 +54,8 @@ class Shape:
                 self.items = self.items or Shape()
                 self.items.add(item, "", depth + 1)
         else:
-            self.kinds.add(_KINDS[type(value)])
+            # A request is read into subclasses of text and of numbers too.
+            self.kinds.add(next(word for kind, word in _KINDS.items() if isinstance(value, kind)))
             if is_amount(name) and (number := as_number(value)) is not None:
                 self.numbers += 1
                 self.least, self.most = min(self.least, number), max(self.most, number)
@@ -84,6 +85,6 @@ class Shape:
 
 
 def as_number(value: Any) -> float | None:
-    is_number = type(value) in (int, float) and abs(value) < 10**15
+    is_number = (type(value) is int or isinstance(value, float)) and abs(value) < 10**15
     is_text = isinstance(value, str) and re.fullmatch(DECIMAL, value)
     return float(value) if is_number or is_text else None
