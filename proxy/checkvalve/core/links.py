@@ -13,9 +13,7 @@ class Place(Struct, omit_defaults=True):
 
     branch: str
     depth: int = 0
-    forks: dict[
-        str, int
-    ] = {}  # the branches that lead here, each with the depth that it was left at
+    forks: dict[str, int] = {}  # the branches that lead here, and the depth where each was left
 
     @property
     def point(self) -> Point:

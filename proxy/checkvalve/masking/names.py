@@ -12,7 +12,7 @@ _NEW_FOR_EACH_REQUEST = re.compile(
     r".*(csrf|xsrf|idempoten|client-token|continuation|page|next|sync|lock|request|amz-security).*"
 )
 
-# A released version left out every header that the last pattern matches. Only these are certain.
+# A released version left out every header that the pattern above matches. Only these are certain.
 _SURELY_NEW_FOR_EACH_REQUEST = re.compile(
     r".*(csrf|xsrf|idempoten|client-token|continuation|amz-security|websocket).*"
     r"|(.*[-_])?(next|(next|prev|previous)?page|sync|lock|request(-?verification)?)[-_]?token"

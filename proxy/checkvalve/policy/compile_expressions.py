@@ -71,6 +71,7 @@ class ExpressionCompiler:
                     arity = min(len(read.params), functions.MOST_PARAMS)
                     declared[name] = functions.resource_function(name, peer.name, resource, arity)
                     self._functions[name] = f"{name}({', '.join(read.params)})"
+        # The three places that can name a resource: `state`, `listed_by.as` and `undo.unchanged`.
         try:
             self._naming = Language((*MATCHING, "state"), declared)
             self._listing = Language((*MATCHING, "response", "item"), declared)

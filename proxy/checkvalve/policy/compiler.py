@@ -151,9 +151,8 @@ class Compiler(RequestCompiler):
         cert, key = (
             self._filled(("credentials", "certificate", n), files[n]) for n in ("cert", "key")
         )
-        return os.path.join(folder, os.path.expanduser(cert)), os.path.join(
-            folder, os.path.expanduser(key)
-        )
+        cert, key = (os.path.join(folder, os.path.expanduser(file)) for file in (cert, key))
+        return cert, key
 
     def _action(self, name: str) -> Action:
         path: Path = ("actions", name)

@@ -25,10 +25,10 @@ from checkvalve.policy.secrets import function as secrets
 REQUEST_NAMES = ("args", "path", "query", "body", "headers")
 
 # The runtime keeps a copy of the result so far for each item, so 10,000 would take gigabytes.
-_BUILDS_LISTS, _LONGEST_MAPPED = re.compile(r"\.\s*(map|filter)\s*\("), 1500
-_MAPPED_VARIABLE = (
-    "CHECKVALVE_MAX_MAPPED"  # no flag, so that `test` and `replay` agree with a server
-)
+_BUILDS_LISTS = re.compile(r"\.\s*(map|filter)\s*\(")
+_LONGEST_MAPPED = 1500
+# It has no flag, so that `test` and `replay` agree with a server.
+_MAPPED_VARIABLE = "CHECKVALVE_MAX_MAPPED"
 NEEDS_RESOURCE = "and the policy needs it for this call."
 _MISMATCH = "No matching overloads found"
 _SURROGATE = re.compile("[\ud800-\udfff]")

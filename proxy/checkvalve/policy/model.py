@@ -44,6 +44,11 @@ class Resource:
     invariants: tuple[Expectation, ...]
     is_text: bool = False
 
+    @property
+    def patterns(self) -> list[Pattern]:
+        """Of its read, and of the lists that it is in."""
+        return [self.read.pattern, *(listing.pattern for listing in self.listed_by)]
+
     def watched(self, value: Any) -> dict[str, Any] | None:
         """The watched fields that a value has; None for a resource that does not exist."""
         if value is None:
@@ -287,13 +292,8 @@ class Api:
 
     @cached_property
     def _patterns(self) -> list[Pattern]:
-        patterns = [pattern for action in self.actions.values() for pattern in action.patterns]
-        for resource in self.resources.values():
-            patterns += [
-                resource.read.pattern,
-                *(listing.pattern for listing in resource.listed_by),
-            ]
-        return patterns
+        owners: list[Action | Resource] = [*self.actions.values(), *self.resources.values()]
+        return [pattern for owner in owners for pattern in owner.patterns]
 
     @cached_property
     def secret_patterns(self) -> list[Pattern]:

@@ -160,17 +160,20 @@ class Redactor:
     @cached_property
     def _masked_data(self) -> tuple[set[str], Any]:
         """The secrets of the call's data, and that data as it is shown."""
-        found, data = set(self._path_secrets), [[call.inputs for call in self._calls], self.more]
+        found = set(self._path_secrets)
+        in_events: list[Any] = [call.inputs for call in self._calls]
+        others = [self.more]
         if self.call:
-            data.append({"run": self.call.run_facts})
+            others.append({"run": self.call.run_facts})
             body = self.call.request.body
             if not self.call.args and isinstance(body, bytes) and len(body) <= _LARGEST_UNREAD_BODY:
                 found |= self._masker.secrets_in(body.decode(errors="replace"))
         if facts := self.facts:
             flows = [{"flow": machine.flow} for machine in facts.machines.values()]
-            data += [facts.state, facts.other_states, list(facts.fetched.values()), flows]
-        shown = self._masker.mask(data, clip=False, found=found)
-        return found, [shown[0], shown[3:5]]  # the inputs and the states, which events show
+            in_events += [facts.state, facts.other_states]
+            others += [*facts.fetched.values(), *flows]
+        shown, _ = self._masker.mask([in_events, others], clip=False, found=found)
+        return found, shown
 
     @cached_property
     def _all_secrets(self) -> set[str]:

@@ -13,13 +13,14 @@ from jsonschema import Draft202012Validator, ValidationError
 from checkvalve.core.values import shown
 from checkvalve.policy.document import Document, Mistake
 
-_KINDS = {
+_TYPE_WORDS = {
     "object": "a mapping",
     "array": "a list",
     "string": "text",
     "boolean": "true or false",
     "integer": "a whole number",
     "number": "a number",
+    "null": "null",
 }
 _MOST_LISTED = 25
 _STAND_INS = {"object": "{}", "array": "[]", "boolean": "false", "string": '"true"'}
@@ -46,6 +47,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if len(choices) > _MOST_LISTED:
         choices[_MOST_LISTED:] = [f"and {len(choices) - _MOST_LISTED} more"]
     return f"Known here: {', '.join(choices)}." if choices else "None is defined before this point."
+
+
+def types_in_words(types: str | list[str]) -> str:
+    """Of a schema's `type`."""
+    return " or ".join(_TYPE_WORDS[name] for name in ([types] if isinstance(types, str) else types))
 
 
 def check_shape(document: Document) -> bool:
@@ -137,7 +143,7 @@ def _explain(document: Document, error: ValidationError) -> Iterator[Mistake]:
         yield document.mistake(path, f"{name} cannot be {shown(given)}", hint)
     elif error.validator == "type":
         kinds = [wanted] if isinstance(wanted, str) else wanted
-        cause = f"{name} must be {' or '.join(_KINDS[k] for k in kinds)}"
+        cause = f"{name} must be {types_in_words(wanted)}"
         cause += "" if path[:1] == ("credentials",) else f", not {shown(given, 60)}"
         yield document.mistake(path, cause, _type_hint(kinds, given))
     elif error.validator == "pattern":

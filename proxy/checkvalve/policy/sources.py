@@ -7,7 +7,7 @@ from pathlib import Path
 
 from checkvalve.core.errors import CheckvalveError, UsageError
 
-_SUFFIXES = (".yaml", ".yml")
+SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -55,5 +55,9 @@ def _in_folder(folder: Path) -> list[Path]:
     return files
 
 
+def is_test_file(file: Path) -> bool:
+    return file.suffix.lower() in SUFFIXES and file.stem.lower().endswith(".test")
+
+
 def _is_policy(file: Path) -> bool:
-    return file.suffix.lower() in _SUFFIXES and not file.stem.lower().endswith(".test")
+    return file.suffix.lower() in SUFFIXES and not is_test_file(file)

@@ -69,9 +69,9 @@ class _Decoder:
             while data and len(out) < most:
                 self._frame = self._frame or self._begin(data)
                 out += self._frame.decompress(data, most - len(out))
-                data, self._frame = (
-                    (self._frame.unused_data, None) if self._frame.eof else (b"", self._frame)
-                )
+                if not self._frame.eof:
+                    break
+                data, self._frame = self._frame.unused_data, None
         except (zlib.error, brotli.error, zstd.ZstdError):
             raise self.invalid() from None
         return bytes(out)

@@ -7,6 +7,7 @@ from checkvalve.core.http import Headers, Reply
 from checkvalve.core.values import compact
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.wire.protocols.base import PLAIN, Message
+from checkvalve.wire.protocols.vendors import slack_error
 
 _NOT_SENT = "This call was not sent"
 # Whether the call ran, and what the agent can do next. Never how to approve it.
@@ -66,11 +67,6 @@ def _github(refusal: Refusal, text: str, headers: Headers) -> dict[str, Any]:
     return {"message": text, "errors": [detail], "status": str(refusal.status)}
 
 
-def _slack(refusal: Refusal, text: str, headers: Headers) -> dict[str, Any]:
-    # Slack has only a short code in `error`, so that is all that most tools pass on to the model.
-    return {"ok": False, "error": text, "code": refusal.verdict}
-
-
 def _openai(refusal: Refusal, text: str, headers: Headers) -> dict[str, Any]:
     """With the outer `type`, this is Anthropic's shape too."""
     passing = refusal.status >= 500
@@ -89,7 +85,7 @@ _DIALECTS: dict[str, Callable[[Refusal, str, Headers], dict[str, Any]]] = {
     "generic": _generic,
     "stripe": _stripe,
     "github": _github,
-    "slack": _slack,
+    "slack": lambda refusal, text, _: slack_error(refusal, text),
     "openai": _openai,
     "aws": _aws,
 }

@@ -12,6 +12,7 @@ from checkvalve.wire.jsontext import given_twice, number
 # No leading zeros: some servers read 010 as eight.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,40})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
@@ -46,12 +47,7 @@ def _types(branches: list[dict[str, Any]]) -> set[str]:
         choices = [schema["const"]] if "const" in schema else schema.get("enum", ())
         types.update(_JSON_TYPES.get(type(choice), "") for choice in choices)
         # Otherwise a bound with no type would pass any text.
-        if not named and schema.keys() & {
-            "minimum",
-            "maximum",
-            "exclusiveMinimum",
-            "exclusiveMaximum",
-        }:
+        if not named and schema.keys() & _BOUNDS:
             types.add("number")
     return types
 

@@ -132,10 +132,8 @@ class Payload:
             self._json = _json(content, options, self._bounds, self._bounds.values)
             self._kind = "json"
         elif label == FORM or (not label and _FORM_START.match(content)):
-            self.form, self._kind = (
-                forms.parse_form(content, self._charset, self._bounds.values),
-                "form",
-            )
+            self.form = forms.parse_form(content, self._charset, self._bounds.values)
+            self._kind = "form"
         elif label == MULTIPART:
             self.form = forms.parse_multipart(content, options.get("boundary", ""))
             self._kind = "form"
@@ -250,11 +248,10 @@ def json_meaning(value: Any, ignore: Sequence[str]) -> list[Any]:
 def _merged(query: dict[str, Any], body: dict[str, Any]) -> dict[str, Any]:
     merged = query | body
     for name in query.keys() & body.keys():
-        if isinstance(query[name], dict) and isinstance(body[name], dict):
-            merged[name] = _merged(query[name], body[name])
-        elif query[name] != canonical(body[name]) and canonical(query[name]) != canonical(
-            body[name]
-        ):
+        in_query, in_body = query[name], body[name]
+        if isinstance(in_query, dict) and isinstance(in_body, dict):
+            merged[name] = _merged(in_query, in_body)
+        elif canonical(in_body) not in (in_query, canonical(in_query)):  # `?a=1` is `{"a": 1}`
             raise given_twice(name)
     return merged
 

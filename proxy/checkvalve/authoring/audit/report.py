@@ -13,7 +13,7 @@ from checkvalve.engine.admin.views import WaiverView
 from checkvalve.policy.document import Document, PolicyError
 from checkvalve.policy.limits import number
 from checkvalve.policy.loader import load
-from checkvalve.policy.model import Action, Api, Policy, Resource
+from checkvalve.policy.model import Action, Api, Policy
 from checkvalve.policy.routes import PARAMETER, PROTOCOLS, READ_METHODS, Pattern
 from checkvalve.policy.sources import Source
 
@@ -74,7 +74,7 @@ def audit(sources: Sequence[Source], waivers: Sequence[WaiverView] | None = None
         reads += [
             f"{api.name}.{resource.name}()"
             for resource in api.resources.values()
-            if any(pattern.method not in READ_METHODS for pattern in _read_patterns(resource))
+            if any(pattern.method not in READ_METHODS for pattern in resource.patterns)
         ]
     assumes = []
     if any(AGENT in bound.per for row in rows for bound in row.bounds):
@@ -105,15 +105,11 @@ def audit(sources: Sequence[Source], waivers: Sequence[WaiverView] | None = None
     return Audit(policy.hash, rows, assumes)
 
 
-def _read_patterns(resource: Resource) -> list[Pattern]:
-    return [resource.read.pattern, *(listing.pattern for listing in resource.listed_by)]
-
-
 def _loose_reads(api: Api) -> list[str]:
     return [
         f"`{pattern}` is called a read of {resource.name}, but matches writes. Narrow it."
         for resource in api.resources.values()
-        for pattern in _read_patterns(resource)
+        for pattern in resource.patterns
         if pattern.method in (*PROTOCOLS, "POST") and _cannot_all_be_reads(pattern)
     ]
 
@@ -228,7 +224,7 @@ def _notes(action: Action, proof: Proof) -> list[str]:
         notes.append(f"It is called a read, but `{odd}` matches writes.")
     if not proof.is_bounded:
         notes += proof.gaps
-        rules = [*action.rules, *(rule for t in action.transitions for rule in t.rules)]
+        rules = action.every_rule
         notes += [f"The rule at {rule.place} is in shadow mode." for rule in rules if rule.shadow]
         if can_fake_failure(action):
             notes.append(

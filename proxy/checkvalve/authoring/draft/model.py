@@ -229,7 +229,7 @@ def path_shape(path: str) -> str:
 
 
 def identifier(text: str, fallback: str) -> str:
-    name = "_".join(words(text))[:80] or fallback
+    name = snake(text)[:80] or fallback
     return f"{fallback}_{name}" if name[0].isdigit() else name
 
 

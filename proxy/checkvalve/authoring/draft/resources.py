@@ -14,6 +14,7 @@ from checkvalve.authoring.draft.model import (
     path_shape,
     selector,
     singular,
+    snake,
     unused,
     words,
 )
@@ -109,7 +110,7 @@ def _nouns(read: Endpoint) -> list[str]:
     return [
         singular(name) if "{" in after else name
         for part, after in zip(parts, [*parts[1:], ""], strict=False)
-        if "{" not in part and (name := "_".join(words(part)))
+        if "{" not in part and (name := snake(part))
     ] or [""]
 
 
@@ -121,7 +122,7 @@ def _pairings(
     write: Endpoint, by_path: dict[str, Endpoint], by_noun: dict[tuple[str, str], list[Endpoint]]
 ) -> Iterator[Pairing]:
     if write.method == "mcp":
-        mentioned = f"_{'_'.join(words(' '.join([write.path, *write.required])))}_"
+        mentioned = f"_{snake(' '.join([write.path, *write.required]))}_"
         for (method, noun), reads in by_noun.items():
             keys = reads[0].required
             if (
@@ -135,7 +136,7 @@ def _pairings(
             values = [selector("path", name) for name in _in_path(write)]
             yield read, values + [selector("args", name) for name in read.required]
         for name in write.needs:
-            noun = "_".join(words(name)).removesuffix("_id")
+            noun = snake(name).removesuffix("_id")
             for other in by_noun.get(("GET", noun), ()):
                 if _is_beside(other, write, noun) and _is_key(write, name) and not other.required:
                     yield other, [selector("args", name)]

@@ -22,7 +22,7 @@ from checkvalve.policy.loader import load
 from checkvalve.policy.model import Api
 from checkvalve.policy.routes import READ_METHODS
 from checkvalve.policy.sources import Source
-from checkvalve.wire.payload import Payload, reply_data
+from checkvalve.wire.payload import FORM, Payload, reply_data
 from checkvalve.wire.protocols.detect import detect
 
 _PAGE_PARTS = re.compile(r"(image|font|audio|video)/.*|.*/(html|css|(x-)?javascript|wasm)")
@@ -149,7 +149,7 @@ def _har_entry(entry: Any) -> tuple[Request, Reply, float]:
     posted, content = mapping(sent.get("postData")), mapping(got.get("content"))
     fields = [(field["name"], field.get("value", "")) for field in sequence(posted.get("params"))]
     if fields and not posted.get("text"):
-        posted = {"text": urlencode(fields), "mimeType": "application/x-www-form-urlencoded"}
+        posted = {"text": urlencode(fields), "mimeType": FORM}
     started = entry.get("startedDateTime")
     return (
         _request(sent["method"], sent["url"], _har_headers(sent, posted), _har_body(posted)),

@@ -80,7 +80,6 @@ class _Player:
         self._bench = Bench(policy, store, self._model)
         self._bench.ctx.dividing = Dividing(conversations=has_talk)
         self._talks: dict[tuple[str, str], Talk] = {}  # by agent and run
-        self._engine = self._bench.engine
         self._review = Review(self._bench.ctx)
         self._ids: dict[str, str] = {}  # by the names that steps gave
         self._marks = itertools.count(1)
@@ -94,6 +93,7 @@ class _Player:
         result.events = [event for event in self._bench.events if event.api != MODEL]
 
     async def _take(self, step: Step) -> Differences:
+        """Each kind of step in `schema.json` has its method here, such as `_wait_step`."""
         take: Callable[[Data], Awaitable[Differences | None]] = getattr(self, f"_{step.kind}_step")
         try:
             found = await take(step.data) or []
@@ -181,7 +181,7 @@ class _Player:
         return reply.body.decode(errors="replace")
 
     async def _outcome(self, call_id: str) -> str:
-        record = await self._engine.context.ledger.get(call_id)
+        record = await self._bench.ctx.ledger.get(call_id)
         return record.state if record else ""
 
     async def _upstream_step(self, step: Data) -> None:
@@ -195,9 +195,9 @@ class _Player:
 
     async def _approve_step(self, step: Data) -> Differences:
         call_id, start = self._ids[step["approve"]], len(self._bench.events)
-        record = await self._bench.engine.context.ledger.get(call_id)
-        shown = revision(record) if record else ""
-        approval = self._review.approve(call_id, *_reviewer(step), proven=True, shown=shown)
+        record = await self._bench.ctx.ledger.get(call_id)
+        seen = revision(record) if record else ""
+        approval = self._review.approve(call_id, *_reviewer(step), proven=True, shown=seen)
         try:
             view = await self._bench.finish(approval)
         except WrongState as error:
@@ -207,7 +207,7 @@ class _Player:
             verdict = view.verdict or (Verdict.ALLOWED if was_sent else view.state)
             events = [e for e in self._bench.events[start:] if e.call == call_id]
             got = Got(call_id, verdict, events, said=view.reason)
-        record = await self._engine.context.ledger.get(call_id)
+        record = await self._bench.ctx.ledger.get(call_id)
         wanted = {"expect": "approved" if record and record.on_retry else "allowed", **step}
         return list(differences(wanted, got, await self._outcome(call_id), None))
 
@@ -261,7 +261,7 @@ class _Player:
     async def _rollback_step(self, step: Data) -> Differences:
         to = self._ids[step["to"]] if "to" in step else ""
         report = await self._bench.finish(
-            self._engine.rollback.start(step["run"], to, _REVIEWER, "")
+            self._bench.engine.rollback.start(step["run"], to, _REVIEWER, "")
         )
         statuses = [call.status for call in report.calls]
         if statuses == step["rollback"]:

@@ -16,6 +16,7 @@ from checkvalve.policy.requests import Read
 from checkvalve.policy.routes import PROTOCOLS, Pattern, split_request
 from checkvalve.wire.forms import encode_form
 from checkvalve.wire.payload import FORM
+from checkvalve.wire.protocols.aws import CALLED_BY_FORM
 from checkvalve.wire.protocols.mcp import VERSION_HEADER
 from checkvalve.wire.reads import graphql_query, set_length
 
@@ -23,9 +24,6 @@ BODIES = ("json", "form", "text", "push")
 
 _MCP_VERSION = "2025-11-25"
 _AWS_REGION = "us-east-1"
-_AWS_FORMS = {"autoscaling", "cloudformation", "cloudsearch", "ec2", "elasticache", "iam", "rds"}
-_AWS_FORMS |= {"elasticbeanstalk", "elasticloadbalancing", "importexport", "monitoring"}
-_AWS_FORMS |= {"redshift", "sdb", "ses", "sns", "sts"}
 _AS_SENT = "%/?&=:@!$'()*+,;[]~#\\"
 
 
@@ -203,7 +201,7 @@ def _aws(name: str, args: dict[str, Any], api: Api) -> Request:
         example = "DELETE https://BUCKET.s3.amazonaws.com/KEY"
         raise ValueError(f"{service} is called by method and URL, such as {example}")
     base = _base(api, f"{service}.{_AWS_REGION}")
-    if service in _AWS_FORMS:
+    if service in CALLED_BY_FORM:
         form = encode_form({"Action": operation, **args})
         request = _with_body("POST", base.origin, base.as_written, form, FORM)
     else:

@@ -12,11 +12,12 @@ from checkvalve.authoring.testing.upstream import Replies
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import CheckvalveError, Unreadable
 from checkvalve.core.values import as_text, parse_duration
-from checkvalve.policy import document as yaml
 from checkvalve.policy.document import Document, Mistake, PolicyError
+from checkvalve.policy.document import Path as KeyPath
 from checkvalve.policy.model import DAY, Policy
+from checkvalve.policy.routes import Pattern
 from checkvalve.policy.shape import suggestion
-from checkvalve.policy.sources import Source, read_sources
+from checkvalve.policy.sources import SUFFIXES, Source, is_test_file, read_sources
 
 START = 1_800_000_000
 LAST = "last"
@@ -24,7 +25,6 @@ RUN = "test"
 SPEAKERS = ("user", "system")
 
 _LONGEST_WAIT = 36525 * DAY
-_SUFFIXES = (".yaml", ".yml")
 _OWN_HINTS = {  # in place of those for a policy
     "the file is empty": "Put each test's name under `tests`, and its steps below that.",
     "the file has a second document": "Put all tests under one `tests`.",
@@ -36,7 +36,7 @@ _OF_THE_REQUEST = ("call", "args", "tool", "agent", "run", "headers", *BODIES)
 class Step:
     kind: str
     data: dict[str, Any]  # with the file's defaults filled in, and requests as Lines
-    path: yaml.Path
+    path: KeyPath
 
 
 @dataclass
@@ -55,22 +55,18 @@ def find_scripts(paths: Iterable[str]) -> list[Path]:
     for path in map(Path, paths):
         if path.is_dir():
             visible = (f for f in path.rglob("*") if "/." not in f"/{f.relative_to(path)}")
-            found = sorted(filter(_is_script, visible))
+            found = sorted(filter(is_test_file, visible))
         elif not path.exists():
             raise CheckvalveError(f"cannot read {path}: there is no such file or folder")
         else:
-            beside = (path.with_name(f"{path.stem}.test{suffix}") for suffix in _SUFFIXES)
-            found = [path] if _is_script(path) else [file for file in beside if file.exists()]
+            beside = (path.with_name(f"{path.stem}.test{suffix}") for suffix in SUFFIXES)
+            found = [path] if is_test_file(path) else [file for file in beside if file.exists()]
         if not found:
             raise CheckvalveError(
                 f"{path} has no tests; they go in NAME.test.yaml, beside NAME.yaml"
             )
         files += found
     return list({file.resolve(): file for file in files}.values())
-
-
-def _is_script(file: Path) -> bool:
-    return file.suffix.lower() in _SUFFIXES and file.stem.lower().endswith(".test")
 
 
 def read_script(source: Source, sources: Sequence[Source] = ()) -> Script:
@@ -110,7 +106,7 @@ def _document(source: Source) -> Document:
 def _policy_paths(file: Path, named: str | list[str] | None) -> list[Path]:
     if named:
         return [file.parent / name for name in ([named] if isinstance(named, str) else named)]
-    beside = (file.with_name(file.stem[: -len(".test")] + suffix) for suffix in _SUFFIXES)
+    beside = (file.with_name(file.stem[: -len(".test")] + suffix) for suffix in SUFFIXES)
     return [path for path in beside if path.exists()] or [file.parent]
 
 
@@ -121,15 +117,16 @@ class Reader:
         self._api = api
         self.mistakes: list[Mistake] = []
 
-    def _note(self, path: yaml.Path, cause: str, hint: str = "") -> None:
+    def _note(self, path: KeyPath, cause: str, hint: str = "") -> None:
         self.mistakes.append(self._document.mistake(path, cause, hint))
 
-    def by_request(self, path: yaml.Path, values: dict[str, Any]) -> dict[Line, Any]:
+    def by_request(self, path: KeyPath, values: dict[str, Any]) -> dict[Line, Any]:
         found = {}
         for text, value in values.items():
             try:
                 line = Line.parse(text, self._policy)
-                found[line] = line.pattern and value
+                Pattern.parse(line.method, line.name)  # raises if it can match no request
+                found[line] = value
             except ValueError as error:
                 self._note((*path, text), str(error))
         return found
@@ -178,14 +175,14 @@ class Reader:
                 names.add(data["name"])
             yield Step(kind, data, path)
 
-    def _limit(self, path: yaml.Path, name: str) -> str:
+    def _limit(self, path: KeyPath, name: str) -> str:
         try:
             return limit_named(self._policy, name)
         except ValueError as error:
             self._note(path, *error.args)
             return name
 
-    def _check_other(self, path: yaml.Path, kind: str, data: dict[str, Any]) -> None:
+    def _check_other(self, path: KeyPath, kind: str, data: dict[str, Any]) -> None:
         try:
             if kind in ("workflow", "place"):
                 check_state(self._policy, data[kind], data["state"])
@@ -198,7 +195,7 @@ class Reader:
         except ValueError as error:
             self._note(path, *error.args)
 
-    def _check_call(self, path: yaml.Path, call: dict[str, Any]) -> None:
+    def _check_call(self, path: KeyPath, call: dict[str, Any]) -> None:
         try:
             call = numbered(call, 1)
             Caller(call["agent"], call["run"]).check()

@@ -11,10 +11,7 @@ from jsonschema import Draft202012Validator, ValidationError
 
 from checkvalve.core.values import shown
 from checkvalve.policy.document import Document, Mistake, Path
-from checkvalve.policy.shape import suggestion
-
-_WORDS = {"object": "a mapping", "array": "a list", "string": "text", "integer": "a whole number"}
-_WORDS |= {"number": "a number", "boolean": "true or false", "null": "null"}
+from checkvalve.policy.shape import suggestion, types_in_words
 
 
 def schema_text() -> str:
@@ -63,10 +60,7 @@ def _worded(document: Document, error: ValidationError) -> Iterator[Mistake]:
                 hint += " A reply of text is written {$text: ...}."
             yield document.mistake(path, f"{subject} cannot be {shown(given, 60)}", hint)
         case "type":
-            kinds = " or ".join(
-                _WORDS[k] for k in ([wanted] if isinstance(wanted, str) else wanted)
-            )
-            cause = f"{subject} must be {kinds}, not {shown(given, 60)}"
+            cause = f"{subject} must be {types_in_words(wanted)}, not {shown(given, 60)}"
             yield document.mistake(path, cause, schema.get("description", ""))
         case "minItems" | "minProperties":
             yield document.mistake(path, f"{subject} is empty", schema.get("description", ""))

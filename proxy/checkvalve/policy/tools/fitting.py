@@ -26,11 +26,10 @@ def fitted(file: RequestCompiler, api: Api) -> Api:
     if not api.is_model:
         return api
     data = file.data
-    given = [((), data, _OF_THE_API)]
     actions = [
         (("actions", n), entry, _OF_AN_ACTION) for n, entry in data.get("actions", {}).items()
     ]
-    for path, entry, hints in (*given, *actions):
+    for path, entry, hints in (((), data, _OF_THE_API), *actions):
         for key in (key for key in entry if key in hints):
             file.note((*path, key), f"{key} does not go with `upstream: model`", hints[key])
     if data.get("holds", {}).get("release") == "send":

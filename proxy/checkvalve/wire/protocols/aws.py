@@ -26,7 +26,8 @@ from checkvalve.wire.protocols.base import Message, Proof
 # The services that read `Action`. AWS adds no more of them.
 _ONLY_QUERY = {"autoscaling", "cloudformation", "cloudsearch", "ec2", "elasticache", "iam", "rds"}
 _ONLY_QUERY |= {"elasticbeanstalk", "importexport", "redshift", "sdb", "sns", "sts"}
-_QUERY = _ONLY_QUERY | {"elasticloadbalancing", "monitoring", "ses", "sqs", UNKNOWN}
+CALLED_BY_FORM = _ONLY_QUERY | {"elasticloadbalancing", "monitoring", "ses"}
+_QUERY = CALLED_BY_FORM | {"sqs", UNKNOWN}
 _REST_XML = ("cloudfront", "route53", "s3-control")
 _OPERATION = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,127}")
 

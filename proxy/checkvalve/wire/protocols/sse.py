@@ -1,4 +1,4 @@
-"""Server-sent events, as far as MCP uses them."""
+"""Server-sent events, as far as MCP and the model APIs use them."""
 
 import re
 

@@ -1,5 +1,7 @@
 """Plain HTTP calls to APIs whose clients or servers give a status an unusual meaning."""
 
+from typing import Any
+
 from checkvalve.core.address import Segments
 from checkvalve.core.http import Bounds, Reply
 from checkvalve.core.lifecycle import State
@@ -7,11 +9,16 @@ from checkvalve.core.verdicts import Refusal
 from checkvalve.wire.protocols.base import PLAIN, Message, Proof, json_reply
 
 
+def slack_error(refusal: Refusal, text: str) -> dict[str, Any]:
+    # Slack has only a short code in `error`, so that is all that most tools pass on to the model.
+    return {"ok": False, "error": text, "code": refusal.verdict}
+
+
 class SlackMethod(Message):
     """Slack's errors are 200s. Its Node client retries any other status for half an hour."""
 
     def refusal(self, refusal: Refusal, text: str) -> Reply:
-        reply = json_reply({"ok": False, "error": text, "code": refusal.verdict})
+        reply = json_reply(slack_error(refusal, text))
         reply.headers["Cache-Control"] = "no-store"
         return reply
 
