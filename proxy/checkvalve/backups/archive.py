@@ -57,8 +57,19 @@ def writing(path: Path, vault: Vault, header: Header) -> Iterator[Callable[[Sequ
             file.flush()
             os.fsync(file.fileno())
             os.replace(file.name, path)
+        _sync_folder(path.parent)
     except OSError as error:
         raise CheckvalveError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _sync_folder(folder: Path) -> None:
+    """Else a power cut could take the new name back. Not every file system can do it."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _is_backup(path: Path) -> bool:

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from checkvalve.backups.identity import (
     KEY,
@@ -17,7 +17,7 @@ from checkvalve.backups.identity import (
     problem_of,
     raise_mark,
 )
-from checkvalve.core.errors import StoreChanged, StoreError
+from checkvalve.core.errors import StoreChanged
 from checkvalve.core.ids import new_token
 from checkvalve.engine.state.ledger import micros
 from checkvalve.home import Home
@@ -25,8 +25,6 @@ from checkvalve.store.base import Append, Conflict, Entry, Expect, Logged, Op, S
 from checkvalve.store.vault import Vault
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 CHECK_EVERY = 1.0
 _FILE_GONE = "the store's file was emptied or replaced under this server; restart the server"
@@ -47,7 +45,7 @@ class FencedStore(Store):
         self._witness = Witness(home, inner)
         self._seen: Seen | None = None
         self._version: str | None = None  # of the identity
-        self._errors = self._checked_errors = 0
+        self._checked_errors = 0  # how many the inner store had counted at the last check
         self._checking: asyncio.Task[None] | None = None
         self._inode: int | None = None
 
@@ -81,8 +79,9 @@ class FencedStore(Store):
             self._report(_FILE_GONE)  # SQLite would go on with a file that nobody else can see
             return
         while True:
-            seen, errors = self._seen, self._errors  # a commit that ends later is not in the read
-            found = await self._noting(find(self._inner))
+            # Taken first, as a commit that ends later is not in the read.
+            seen, errors = self._seen, self._inner.errors
+            found = await find(self._inner)
             with contextlib.suppress(Conflict):
                 await self._act_on(found, seen)
                 self._checked_errors = errors
@@ -95,18 +94,20 @@ class FencedStore(Store):
             self._report(PROBLEMS.get(problem, problem))
             if seen and not (identity and identity.problem):  # other replicas may not know
                 doubted = Identity(new_token(), 0, problem, seen.mark)
-                await self._noting(self._inner.commit([as_read, doubted.put()]))
+                await self._inner.commit([as_read, doubted.put()])
             return
         if identity is None:
             identity = Identity(new_token())
-            version = await self._noting(self._inner.commit([as_read, identity.put()]))
+            version = await self._inner.commit([as_read, identity.put()])
         elif seen is None or seen.id != identity.id or mark > seen.mark:
             # What was only read may not have reached Redis's replicas. A commit waits for them.
-            await self._noting(self._inner.commit([as_read, raise_mark(mark)]))
+            await self._inner.commit([as_read, raise_mark(mark)])
         if seen and seen.id != identity.id and self.signer:
             self.signer.seal = 0  # the log's chain goes on from where this store has it
         self._version = version
         self._remember(Seen(identity.id, mark))
+        if self._witness.is_behind and self._seen:
+            self._witness.update(self._seen)
         self._report("")
 
     def _current_inode(self) -> int | None:
@@ -118,26 +119,16 @@ class FencedStore(Store):
     def _remember(self, seen: Seen) -> None:
         if self._seen is None or self._seen.id != seen.id or self._seen.mark < seen.mark:
             self._seen = seen
-            try:
-                self._witness.write(seen)
-            except OSError as error:
-                raise StoreError(f"cannot write {self._witness.path}: {error.strerror}") from None
+            self._witness.update(seen)
 
     def _report(self, problem: str) -> None:
         if problem != self.problem and self._version:  # at the start, it is among the warnings
             log.warning(f"writes are refused: {problem}" if problem else "writes are taken again")
         self.problem = problem
 
-    async def _noting(self, answer: Awaitable[T]) -> T:
-        try:
-            return await answer
-        except StoreError:
-            self._errors += 1
-            raise
-
     @property
     def _is_in_doubt(self) -> bool:
-        return bool(self.problem) or self._errors != self._checked_errors
+        return bool(self.problem) or self._inner.errors != self._checked_errors
 
     def _refusal(self) -> StoreChanged:
         return StoreChanged(self.problem or "the store was restored a moment ago")
@@ -150,59 +141,54 @@ class FencedStore(Store):
             if self.problem or version != self._version:
                 raise self._refusal()
         assert self._seen
-        name, mark = self._seen.id, 0
+        store_id, mark = self._seen.id, 0
         fenced: list[Op] = [Expect(KEY, version), *ops]
-        if any(type(op) is Append for op in ops):
+        if Append in map(type, ops):
             mark = max(micros(self.now()), self._seen.mark + 1)
             fenced.append(raise_mark(mark))
         try:
-            made = await self._noting(self._inner.commit(fenced))
+            made = await self._inner.commit(fenced)
         except Conflict as conflict:
             if conflict.key != KEY:
                 raise
             await self.check()
             raise self._refusal() from None
-        if name == self._seen.id:
-            self._remember(Seen(name, mark))
+        if mark and store_id == self._seen.id:
+            self._remember(Seen(store_id, mark))
         return made
 
     def commit_soon(self, ops: Sequence[Op]) -> "asyncio.Future[Any]":
         """These only note deliveries, so one that lands in the wrong store does no harm."""
         if self._is_in_doubt:
             return super().commit_soon(ops)
-        commit = self._inner.commit_soon(ops)
-        commit.add_done_callback(self._note_failure)
-        return commit
-
-    def _note_failure(self, commit: "asyncio.Future[Any]") -> None:
-        self._errors += not commit.cancelled() and commit.exception() is not None
+        return self._inner.commit_soon(ops)
 
     def now(self) -> float:
         return self._inner.now()
 
     async def read(self, keys: Sequence[str]) -> list[Entry | None]:
-        return await self._noting(self._inner.read(keys))
+        return await self._inner.read(keys)
 
     async def members(self, index: str, **page: Any) -> list[tuple[str, float]]:
-        return await self._noting(self._inner.members(index, **page))
+        return await self._inner.members(index, **page)
 
     async def log(self, **page: Any) -> list[Logged]:
-        return await self._noting(self._inner.log(**page))
+        return await self._inner.log(**page)
 
     async def log_before(self, at: float) -> str | None:
         return await self._inner.log_before(at)
 
     async def log_size(self) -> int | None:
-        return await self._noting(self._inner.log_size())
+        return await self._inner.log_size()
 
     async def log_has_hole(self, beyond: str | None, up_to: str | None = None) -> bool:
-        return await self._noting(self._inner.log_has_hole(beyond, up_to))
+        return await self._inner.log_has_hole(beyond, up_to)
 
     async def tidy(self) -> None:
-        await self._noting(self._inner.tidy())
+        await self._inner.tidy()
 
     async def wait(self, key: str, version: str | None, timeout: float) -> None:
-        await self._noting(self._inner.wait(key, version, timeout))
+        await self._inner.wait(key, version, timeout)
 
     def wake_all(self) -> None:
         self._inner.wake_all()

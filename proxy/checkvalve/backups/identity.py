@@ -1,5 +1,6 @@
 """Which store this is, and what a home folder remembers of it."""
 
+import logging
 import os
 import re
 import time
@@ -15,17 +16,21 @@ from checkvalve.home import Home
 from checkvalve.store.base import Put, Raise, Store, version_of
 from checkvalve.store.sqlite import SqliteStore
 
+log = logging.getLogger(__name__)
+
 KEY, MARK = "store-identity", "store-mark"
 FOR_EVER = 100 * 365 * 86400.0
 
 EMPTIED, REPLACED, PUT_BACK = "emptied", "replaced", "put back"
-RESTORING, MOVED = "restoring", "moved"
+RESTORING, MOVING_IN, MOVED = "restoring", "moving in", "moved"
 _WAYS_ON = "run `checkvalve restore FILE`, or `checkvalve store accept` to go on with it as it is"
 PROBLEMS = {
     EMPTIED: f"the store was emptied; {_WAYS_ON}",
     REPLACED: f"the store was replaced by another; {_WAYS_ON}",
     PUT_BACK: f"the store has lost its latest changes, as an earlier copy would; {_WAYS_ON}",
     RESTORING: "the store is being restored; if that was cut short, run it again",
+    MOVING_IN: "`checkvalve restore --move` is filling the store; if that was cut short, "
+    "run it again",
     MOVED: "the store was closed by `checkvalve backup --final`; use the one that it moved to, "
     "or open this one again with `checkvalve store accept`",
 }
@@ -91,22 +96,46 @@ class Witness:
         self.database = home.database if isinstance(store, SqliteStore) else None
         name = "sqlite" if self.database else f"redis-{digest(store.name)[:16]}"
         self.path = home.path / f"{name}.witness"
+        self.is_behind = False  # the last update failed
         self._file: int | None = None
         # A version that kept no witness may have served here. Opening the store fills the file.
         if self.database and _is_empty(self.database) and home.ca.exists() and not self.read():
-            self.write(Seen("none", 0))
+            try:
+                self._write(Seen("none", 0))
+            except OSError as error:
+                raise CheckvalveError(f"cannot write {self.path}: {error.strerror}") from None
 
     def read(self) -> Seen | None:
-        if not self.path.exists() or _is_empty(self.path):
+        try:
+            content = self.path.read_bytes()
+        except FileNotFoundError:
             return None
-        if not (line := re.fullmatch(rb"(\w+) +([0-9]+)\s*", self.path.read_bytes())):
+        except OSError as error:
+            raise CheckvalveError(f"cannot read {self.path}: {error.strerror}") from None
+        if not content.strip(b"\0"):  # a power cut can leave a new file's size without its bytes
+            return None
+        if not (line := re.fullmatch(rb"(\w+) +([0-9]+)\s*", content)):
             raise CheckvalveError(f"{self.path} is damaged; delete it if the store is sound")
         return Seen(line[1].decode(), int(line[2]))
 
-    def write(self, seen: Seen) -> None:
+    def update(self, seen: Seen) -> None:
+        """The store has the change already, so a full disk must not make it look refused."""
+        try:
+            self._write(seen)
+        except OSError as error:
+            if not self.is_behind:
+                log.warning(
+                    f"cannot write {self.path}: {error.strerror}; until that is mended, a store "
+                    "that loses changes may go unnoticed after a restart"
+                )
+            self.is_behind = True
+        else:
+            self.is_behind = False
+
+    def _write(self, seen: Seen) -> None:
         if self._file is None:
             self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600)
-        os.pwrite(self._file, f"{seen.id:32} {seen.mark:020}\n".encode(), 0)
+        os.pwrite(self._file, b"%-32b %020d\n" % (seen.id.encode(), seen.mark), 0)
 
     def close(self) -> None:
         if self._file is not None:

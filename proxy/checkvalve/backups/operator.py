@@ -15,9 +15,11 @@ from checkvalve.backups.identity import (
     KEY,
     MARK,
     MOVED,
+    MOVING_IN,
     PROBLEMS,
     PUT_BACK,
     RESTORING,
+    Found,
     Identity,
     Seen,
     Witness,
@@ -68,6 +70,12 @@ class Reopened(Struct):
     doubts: Doubts
 
 
+def _latest_known(found: Found, seen: Seen | None) -> int:
+    """The highest mark that the store is known to have had."""
+    lost_until = found.identity.lost_until if found.identity else 0
+    return max(found.mark, lost_until, seen.mark if seen else 0)
+
+
 class Operator:
     """The store must be open, with a retention that trims nothing."""
 
@@ -75,9 +83,10 @@ class Operator:
         self._store, self._vault, self._witness, self._name = store, vault, witness, name
 
     async def status(self) -> Status:
-        found, seen = await find(self._store), self._witness.read()
+        seen = self._witness.read()  # first: a server may commit and update it between the two
+        found = await find(self._store)
         problem = problem_of(found, seen)
-        known = max(found.identity.lost_until if found.identity else 0, seen.mark if seen else 0)
+        known = _latest_known(found, seen)
         return Status(
             self._store.name,
             problem or None,
@@ -109,7 +118,9 @@ class Operator:
 
     async def _close(self, problem: str) -> str:
         """From here on no server commits. Gives the identity's version."""
-        lost_until = micros((await self.status()).lost_until or 0)
+        seen, found = self._witness.read(), await find(self._store)
+        # A restore deletes the mark, and may be cut short: the identity then stands in for it.
+        lost_until = _latest_known(found, seen)
         return await self._store.commit([Identity(new_token(), 0, problem, lost_until).put()])
 
     async def check_move(self, backup: Archive) -> None:
@@ -117,6 +128,8 @@ class Operator:
         if not backup.header.is_final:
             raise WrongState("--move needs a file from `checkvalve backup --final`")
         status = await self.status()
+        if status.problem == MOVING_IN:  # cut short, so no server has used it
+            return
         if status.changed_at or status.lost_until or await self._store.log(limit=1):
             raise WrongState(
                 f"--move needs a new store, and {status.store} has been used; restore without it"
@@ -125,7 +138,7 @@ class Operator:
     async def restore(self, backup: Archive, *, move: bool) -> Reopened:
         store, since = self._store, backup.header.began_at
         status = await self.status()
-        version = await self._close(RESTORING)
+        version = await self._close(MOVING_IN if move else RESTORING)
         sent = await self._sent_since(since)
         kept = {key(call_id) for call_id in sent for key in _OF_A_SENT_CALL}
         async for page in store.copier().values(keys.client_key("")):
@@ -141,7 +154,7 @@ class Operator:
 
     async def accept(self) -> Reopened:
         store, status = self._store, await self.status()
-        if status.problem == RESTORING:
+        if status.problem in (RESTORING, MOVING_IN):
             raise WrongState(status.advice)
         await self._sign_as_a_server()
         version, since = await self._close(status.problem or PUT_BACK), await self._last_known()
@@ -207,13 +220,12 @@ class Operator:
         found, seen = await find(store), self._witness.read()
         if found.version != version or not found.identity:
             raise WrongState("the store was emptied or restored meanwhile; run this again")
-        known = found.mark, found.identity.lost_until, seen.mark if seen else 0
-        mark = max(micros(store.now()), *known) + 1
+        mark = max(micros(store.now()), _latest_known(found, seen)) + 1
         identity = Identity(new_token(), mark)
         event = OperatorEvent(kind=kind, at=store.now(), by=self._name, why=why)
         logged = events.of_operator(event, _TAG)
         await store.commit([Expect(KEY, version), identity.put(), raise_mark(mark), logged])
-        self._witness.write(Seen(identity.id, mark))
+        self._witness.update(Seen(identity.id, mark))
 
 
 class _Totals:

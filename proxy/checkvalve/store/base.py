@@ -148,6 +148,7 @@ class Store(ABC):
     def __init__(self, retention: float) -> None:
         self.retention = retention  # of the log
         self.signer: Signer | None = None
+        self.errors = 0  # so far, including those that no caller heard of
         self._waiters: dict[str, set[asyncio.Future[None]]] = {}
 
     @abstractmethod
@@ -219,6 +220,9 @@ class Store(ABC):
     @abstractmethod
     async def _watch(self, key: str, version: str | None, timeout: float) -> bool:
         """Arranges for `_wake(key)` on a change, and says whether there has been one already."""
+
+    def _count_error(self) -> None:
+        self.errors += 1
 
     def _prepared(self, ops: Sequence[Op]) -> list[Op]:
         """With entries signed, which must be in the order in which they will be applied."""

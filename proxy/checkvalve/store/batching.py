@@ -15,8 +15,10 @@ _LAZY_WAIT = 0.002
 class Batcher(Generic[T]):
     """Keeps the order of submission. `run` gives a result or an exception for each item."""
 
-    def __init__(self, run: Callable[[list[T]], Awaitable[Sequence[Any]]]) -> None:
-        self._run = run
+    def __init__(
+        self, run: Callable[[list[T]], Awaitable[Sequence[Any]]], on_error: Callable[[], None]
+    ) -> None:
+        self._run, self._on_error = run, on_error
         self._queue: list[tuple[T, asyncio.Future[Any]]] = []
         self._timer: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[None] | None = None
@@ -55,6 +57,8 @@ class Batcher(Generic[T]):
                     batch, self._queue = batch + self._queue, []
                     results = [StoreError(str(error)) for _ in batch]
                 for (_, future), result in zip(batch, results, strict=True):
+                    if type(result) is StoreError:
+                        self._on_error()
                     if future.done():
                         continue
                     if isinstance(result, Exception):

@@ -63,7 +63,7 @@ class RedisStore(Store):
         self._target, name = connect(url, self._prefix)
         self.name = f"namespace {namespace} of {name}" if namespace else name
         self._link = Link(self._target, self._prefix, _SCRIPT, self._lost_connection)
-        self._batcher: Batcher[Command] = Batcher(self._link.exchange)
+        self._batcher: Batcher[Command] = Batcher(self._link.exchange, self._count_error)
         self._listener: asyncio.Task[None] | None = None
 
     async def open(self) -> list[str]:

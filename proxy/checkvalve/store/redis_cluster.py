@@ -30,9 +30,8 @@ class Shard(Target):
         self._prefix = prefix
         self._options = options
         self._asking_options = asking_options
-        self._learnt: list[
-            Address
-        ] = []  # the other nodes, for when all that the URL names are down
+        # The other nodes, for when all that the URL names are down.
+        self._learnt: list[Address] = []
         self._moved_to: Address | None = None
         self._clients: dict[Address, Redis] = {}
         self._cluster(named)  # refuses an option that it does not know

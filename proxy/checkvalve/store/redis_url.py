@@ -72,6 +72,8 @@ def _connect(url: str, prefix: str) -> tuple[Target, str]:
     if replicas and replicas < 0:
         raise ValueError("WAIT would take it for none")
     name = f"Redis at {scheme}://{parts.netloc}{parts.path}"
+    if int(query.get("db") or 0):
+        name += f"?db={query['db']}"  # a home folder tells its stores apart by their names
     # A script that is sent again after a lost reply would run twice.
     common: dict[str, Any] = {
         "retry": Retry(NoBackoff(), 0),

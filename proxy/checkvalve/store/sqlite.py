@@ -99,7 +99,7 @@ class SqliteStore(Store):
         super().__init__(retention)
         self.name = f"SQLite at {path}"
         self._path = path
-        self._batcher: Batcher[Work] = Batcher(self._transact)
+        self._batcher: Batcher[Work] = Batcher(self._transact, self._count_error)
         self._watched: dict[str, str | None] = {}
         self._poller: asyncio.Task[None] | None = None
 
@@ -156,6 +156,7 @@ class SqliteStore(Store):
         try:
             return self._reader.execute(sql, params).fetchall()
         except sqlite3.Error as error:
+            self._count_error()
             raise StoreError(f"SQLite: {error}") from None
 
     async def read(self, keys: Sequence[str]) -> list[Entry | None]:

@@ -1,12 +1,15 @@
 """What is hard to bring about with a server: torn copies, a tampered log, a cut-off restore."""
 
 import contextlib
+import errno
+import os
+from unittest.mock import Mock
 
 import pytest
 
 from checkvalve.backups import archive
 from checkvalve.backups.fence import FencedStore
-from checkvalve.backups.identity import FOR_EVER, Witness
+from checkvalve.backups.identity import FOR_EVER, MARK, Witness, find
 from checkvalve.backups.operator import Operator
 from checkvalve.core.errors import StoreChanged, WrongState
 from checkvalve.core.lifecycle import State
@@ -149,3 +152,93 @@ async def test_a_replica_that_knows_of_a_loss_stops_one_that_does_not(opened, ow
     for replica in (knowing, fresh):
         await replica.check()
         await replica.commit([event(replica)])
+
+
+async def test_a_commit_during_the_operators_look_is_no_loss(opened, monkeypatch):
+    store, operator = await opened("home")
+    read = operator._store.read
+
+    async def overtaken(keys):
+        entries = await read(keys)
+        await store.commit([event(store)])
+        return entries
+
+    monkeypatch.setattr(operator._store, "read", overtaken)
+    status = await operator.status()
+    assert (status.problem, status.lost_until) == (None, None)
+
+
+async def test_a_move_that_is_cut_short_can_be_made_again(opened, tmp_path, monkeypatch):
+    source, operator = await opened("home")
+    now = source.now()
+    held = Record("c_1", State.HELD, "shop", "agent", "run", "POST", "/pay", now, 600)
+    await source.commit([Put(keys.call(held.id), held.encode()), event(source)])
+    await operator.back_up(tmp_path / "backup", final=True)
+    backup = archive.Archive(tmp_path / "backup", VAULT)
+
+    store, operator = await opened("new")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(operator, "_reopen", lambda *_: 1 / 0)
+        await operator.restore(backup, move=True)
+    with pytest.raises(StoreChanged, match="restore --move"):
+        await store.commit([event(store)])
+    with pytest.raises(WrongState, match="run it again"):
+        await operator.accept()
+    await operator.check_move(backup)
+    await operator.restore(backup, move=True)
+    assert Record.decode(*await store.read([keys.call(held.id)])).state is State.HELD
+    assert len(await store.log(tag=events.around("r"))) == 1
+
+
+async def test_a_used_store_does_not_pass_for_new_after_a_cut_restore(opened, tmp_path):
+    store, operator = await opened("home")
+    await store.commit([event(store)])
+    await operator.back_up(tmp_path / "backup", final=True)
+    backup = archive.Archive(tmp_path / "backup", VAULT)
+    operator._witness.path.unlink()  # as on another machine
+    backup.pages = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        await operator.restore(backup, move=False)
+    with pytest.raises(WrongState, match="needs a new store"):
+        await operator.check_move(backup)
+    assert (await operator.status()).lost_until
+
+
+async def test_a_witness_that_cannot_be_written_fails_no_commit(opened, monkeypatch, caplog):
+    store, operator = await opened("home")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+        for _ in range(2):
+            await store.commit([event(store)])
+        (warning,) = caplog.messages
+        assert "sqlite.witness: No space left" in warning
+    await store.check()
+    assert operator._witness.read().mark == (await find(store)).mark
+
+
+async def test_a_witness_that_a_power_cut_left_blank_is_none(opened, tmp_path):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "sqlite.witness").write_bytes(bytes(54))
+    store, operator = await opened("home")
+    await store.commit([event(store)])
+    assert operator._witness.read().mark
+
+
+@pytest.mark.parametrize("redis_url", ["redis"], indirect=True)
+async def test_an_earlier_copy_is_noticed_whoever_met_the_error(opened, own_redis_url):
+    store, operator = await opened("home", own_redis_url)
+    await store.commit([event(store)])
+    await operator._store.commit([Put(MARK, b"1")])
+    its_id = await store._inner._batcher.submit(("CLIENT", "ID"))
+    await operator._store._batcher.submit(("CLIENT", "KILL", "ID", its_id))
+    assert not await store.log_has_hole(None)  # which keeps the error to itself
+    with pytest.raises(StoreChanged, match="lost its latest changes"):
+        await store.commit([event(store)])
+
+
+@pytest.mark.parametrize("url", ["redis://127.0.0.1:1", "unix:///redis.sock"])
+def test_each_database_of_a_redis_has_its_own_witness(tmp_path, url):
+    def witness(query):
+        return Witness(Home(tmp_path), RedisStore(url + query, FOR_EVER)).path
+
+    assert witness("?db=1") != witness("?db=2") != witness("") == witness("?db=0")
