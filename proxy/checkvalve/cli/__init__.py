@@ -13,17 +13,18 @@ from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.core.values import printable
 
 _IN_OWN_FILES = (
-    *("audit", "completion", "console", "demo", "doctor", "drift", "explain", "learn", "log"),
-    *("replay", "rollback", "run", "runs", "serve", "test", "trace", "workflows"),
+    *("completion", "console", "demo", "doctor", "rollback", "run", "runs", "serve", "workflows"),
+    *("authoring.audit", "authoring.explain", "authoring.learn", "authoring.test"),
+    *("history.drift", "history.log", "history.replay", "history.trace"),
 )
 _FILES = {
-    **{name: name for name in _IN_OWN_FILES},
-    **dict.fromkeys(("check", "schema", "init"), "policies"),
+    **{file.rpartition(".")[2]: file for file in _IN_OWN_FILES},
+    **dict.fromkeys(("check", "schema", "init"), "authoring.policies"),
     **dict.fromkeys(("serve-on-demand", "stop"), "serve"),
     **dict.fromkeys(("backup", "restore", "store"), "backups.commands"),
     "mcp": "mcp.commands",
     "queue": "queue.commands",
-    "shadow": "learn",
+    "shadow": "authoring.learn",
     "token": "tokens",
     "waiver": "queue.waivers",
 }

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from checkvalve.admin_client import AdminClient
-from checkvalve.cli.log import moment
+from checkvalve.cli.history.log import moment
 from checkvalve.cli.options import json_option
 from checkvalve.cli.output import print_json, say, show_table
 from checkvalve.cli.queue.decisions import decision_lines

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from checkvalve.cli.log import selected_events, selection_options
+from checkvalve.cli.history.log import selected_events, selection_options
 from checkvalve.cli.options import json_option, option
 from checkvalve.cli.output import say, show_table
 from checkvalve.core.errors import UsageError

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from checkvalve.cli.authoring.policies import checked_name, report_written
 from checkvalve.cli.options import duration, json_option, namespace_option, option
 from checkvalve.cli.output import print_json, say
-from checkvalve.cli.policies import checked_name, report_written
 from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.core.values import shown
 from checkvalve.policy.sources import read_sources

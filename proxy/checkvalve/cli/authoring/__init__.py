@@ -1,0 +1,1 @@
+"""The commands with which a policy is written, checked and tested."""
