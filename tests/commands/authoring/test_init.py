@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checkvalve.authoring.draft.text import comment, entry
+from checkvalve.authoring.draft.yaml_lines import comment, entry
 from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.policy.document import Document
 from checkvalve.policy.sources import pack_file

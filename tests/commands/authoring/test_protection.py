@@ -394,7 +394,7 @@ def from_tools(_, monkeypatch):
     async def listed(*_):
         return "shop", TOOLS
 
-    monkeypatch.setattr(mcp_tools, "_over_http", listed)
+    monkeypatch.setattr(mcp_tools, "over_http", listed)
     return "init", "--mcp", SHOP + "/mcp"
 
 

@@ -3,16 +3,8 @@
 import re
 from dataclasses import replace
 
-from checkvalve.authoring.draft.model import (
-    Draft,
-    Endpoint,
-    Recovery,
-    Resource,
-    is_plain_name,
-    path_shape,
-    selector,
-    snake,
-)
+from checkvalve.authoring.draft.model import Draft, Endpoint, Recovery, Resource
+from checkvalve.authoring.draft.naming import is_plain_name, path_shape, selector, snake
 from checkvalve.authoring.draft.outline import Outline
 from checkvalve.authoring.draft.resources import resource_name
 from checkvalve.policy.routes import PARAMETER

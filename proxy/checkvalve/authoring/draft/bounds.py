@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from checkvalve.authoring.draft.model import (
+from checkvalve.authoring.draft.model import Draft, Endpoint
+from checkvalve.authoring.draft.naming import (
     PAYING_WORDS,
-    Draft,
-    Endpoint,
     is_plain_name,
     path_shape,
     singular,

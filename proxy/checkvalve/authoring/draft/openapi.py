@@ -8,17 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from checkvalve.authoring.draft.bounds import bound_writes, treat_alike
-from checkvalve.authoring.draft.model import (
-    Draft,
-    Endpoint,
-    api_name,
-    base_url,
+from checkvalve.authoring.draft.model import Draft, Endpoint, api_name, base_url, passes_as
+from checkvalve.authoring.draft.naming import (
     erases,
     identifier,
     is_destructive,
     is_plain_name,
     last_parameter,
-    passes_as,
     singular,
     unused,
     words,

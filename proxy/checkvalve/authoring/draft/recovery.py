@@ -9,10 +9,8 @@ from typing import Any
 
 from checkvalve.authoring.draft.authors import caller_read, only_ours
 from checkvalve.authoring.draft.bounds import reaches_out
-from checkvalve.authoring.draft.model import (
-    Draft,
-    Endpoint,
-    Recovery,
+from checkvalve.authoring.draft.model import Draft, Endpoint, Recovery
+from checkvalve.authoring.draft.naming import (
     is_plain_name,
     is_plural,
     path_shape,

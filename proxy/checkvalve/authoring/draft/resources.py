@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from checkvalve.authoring.draft.model import (
-    Draft,
-    Endpoint,
-    Resource,
+from checkvalve.authoring.draft.model import Draft, Endpoint, Resource
+from checkvalve.authoring.draft.naming import (
     identifier,
     is_plain_name,
     is_plural,

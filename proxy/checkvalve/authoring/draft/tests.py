@@ -6,9 +6,10 @@ from typing import Any
 
 from jsonschema import Draft202012Validator
 
-from checkvalve.authoring.draft.model import Draft, Endpoint, Recovery, Resource, selector
+from checkvalve.authoring.draft.model import Draft, Endpoint, Recovery, Resource
+from checkvalve.authoring.draft.naming import selector
 from checkvalve.authoring.draft.openapi_schemas import mapping
-from checkvalve.authoring.draft.text import comment, entry
+from checkvalve.authoring.draft.yaml_lines import comment, entry
 from checkvalve.core.address import plain_segments
 from checkvalve.core.values import compact
 from checkvalve.policy.routes import PARAMETER, Router

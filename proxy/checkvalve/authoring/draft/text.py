@@ -1,34 +1,19 @@
 """Writes a draft as commented YAML. Text from outside only ever lands in a comment or a value."""
 
 import re
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
-
-from checkvalve.authoring.draft.model import (
-    ERASING_WORDS,
-    WEBSOCKET,
-    Ceiling,
-    Draft,
-    Endpoint,
-    Resource,
-    selector,
-)
-from checkvalve.core.values import printable
-from checkvalve.policy.document import SCALARS
+from checkvalve.authoring.draft.model import WEBSOCKET, Ceiling, Draft, Endpoint, Resource
+from checkvalve.authoring.draft.naming import ERASING_WORDS, selector
+from checkvalve.authoring.draft.yaml_lines import comment, entry, flow
 from checkvalve.policy.routes import READ_METHODS
 
-_WIDTH = 110
-_LONGEST_COMMENT = 300
 _MOST_NOTES = 30
-_PLAIN = re.compile(r"[A-Za-z_][\w./-]*( [\w./-]+)*", re.ASCII)
 _VERBS = "|".join((*ERASING_WORDS, "cancel", "revoke", "reset", "refund"))
 _LOOKS_LIKE_A_READ = re.compile(
     r"[/:._-](search|filter|query|count|list|lookup|paginate|history)/?$", re.IGNORECASE
 )
-_READS_AS_TEXT = yaml.resolver.Resolver()
 _EXAMPLE = """\
 # Name each write that may pass. `checkvalve learn` drafts this from recorded traffic.
 # actions:
@@ -47,62 +32,6 @@ _WEBSOCKET = f"""\
       - block: true
         reason: No rule would see the messages of this WebSocket.
 """
-
-
-def comment(text: str, indent: int = 0) -> list[str]:
-    line = printable(" ".join(text.split()))
-    line = line.replace("yaml-language-server", "yaml language server")  # editors obey that one
-    line = line if len(line) <= _LONGEST_COMMENT else line[:_LONGEST_COMMENT] + "…"
-    start = " " * indent + "# "
-    return textwrap.wrap(line, _WIDTH, initial_indent=start, subsequent_indent=start)
-
-
-def _scalar(value: Any, *, in_flow: bool) -> str:
-    if not isinstance(value, str):
-        return yaml.safe_dump(value).partition("\n")[0] if type(value) is float else _word(value)
-    is_simple = _PLAIN.fullmatch(value) or (
-        not in_flow and re.fullmatch(r"[A-Za-z](?:(?!: | #)[ -~])*(?<![ :])", value)
-    )
-    resolved = _READS_AS_TEXT.resolve(yaml.ScalarNode, value, (True, False))  # type: ignore[no-untyped-call]
-    is_special = any(re.fullmatch(pattern, value) for pattern, _ in SCALARS.values())
-    if is_simple and resolved.endswith(":str") and not is_special:
-        return value
-    text = value.encode(errors="replace").decode()
-    quoted = yaml.safe_dump(text, default_style='"', width=2**30, allow_unicode=text.isprintable())
-    return quoted.rstrip("\n")
-
-
-def _word(value: Any) -> str:
-    return "null" if value is None else str(value).lower()
-
-
-def flow(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{flow(k)}: {flow(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(flow, value)) + "]"
-    return _scalar(value, in_flow=True)
-
-
-def entry(key: str, value: Any, indent: int = 0, *, is_open: bool = False) -> Iterator[str]:
-    """On one line if it fits there and is not `is_open`."""
-    start = f"{' ' * indent}{_scalar(key, in_flow=False)}:"
-    if not isinstance(value, dict | list):
-        yield f"{start} {_scalar(value, in_flow=False)}"
-        return
-    line = f"{start} {flow(value)}"
-    can_open = value and (isinstance(value, dict) or all(isinstance(v, dict) for v in value))
-    if not can_open or (len(line) <= _WIDTH and not is_open):
-        yield line
-        return
-    yield start
-    for item in [value] if isinstance(value, dict) else value:
-        depth = indent + (2 if item is value else 4)
-        lines = [line for k, v in item.items() for line in entry(k, v, depth)] or [
-            " " * depth + "{}"
-        ]
-        yield lines[0] if item is value else f"{' ' * (indent + 2)}- {lines[0].lstrip()}"
-        yield from lines[1:]
 
 
 def policy_text(draft: Draft) -> str:

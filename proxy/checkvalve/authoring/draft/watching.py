@@ -5,13 +5,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
-from checkvalve.authoring.draft.model import (
-    Endpoint,
-    is_plain_name,
-    last_parameter,
-    path_shape,
-    snake,
-)
+from checkvalve.authoring.draft.model import Endpoint
+from checkvalve.authoring.draft.naming import is_plain_name, last_parameter, path_shape, snake
 from checkvalve.authoring.draft.outline import Outline
 from checkvalve.masking.masker import Masker
 

@@ -7,14 +7,10 @@ from dataclasses import dataclass, field
 
 from checkvalve.authoring.draft.bounds import treat_alike, weighty_subject
 from checkvalve.authoring.draft.mcp_tools import reads_by_name
-from checkvalve.authoring.draft.model import (
+from checkvalve.authoring.draft.model import Ceiling, Draft, Endpoint, api_name, as_written
+from checkvalve.authoring.draft.naming import (
     DESTRUCTIVE_WORDS,
     PAYING_WORDS,
-    Ceiling,
-    Draft,
-    Endpoint,
-    api_name,
-    as_written,
     erases,
     identifier,
     is_cel_word,

@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Collection, Iterator
 
-from checkvalve.authoring.draft.model import unused
+from checkvalve.authoring.draft.naming import unused
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.verdicts import Verdict
 from checkvalve.eventlog.events import UNKNOWN_HOST, CallEvent, from_json

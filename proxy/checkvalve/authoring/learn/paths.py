@@ -5,7 +5,7 @@ A name or a key must not end up in a policy, so a part counts as a value unless 
 
 import re
 
-from checkvalve.authoring.draft.model import (
+from checkvalve.authoring.draft.naming import (
     DESTRUCTIVE_WORDS,
     identifier,
     is_plural,

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from checkvalve.authoring.draft.model import is_plural, words
+from checkvalve.authoring.draft.naming import is_plural, words
 from checkvalve.authoring.learn.paths import looks_fixed
 from checkvalve.masking.masker import MASK, Masker
 

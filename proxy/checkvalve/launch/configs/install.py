@@ -13,7 +13,8 @@ from msgspec import Struct
 
 from checkvalve.authoring.draft.files import Files, draft_files, pack_files, write_new
 from checkvalve.authoring.draft.mcp_tools import from_command
-from checkvalve.authoring.draft.model import Draft, unused
+from checkvalve.authoring.draft.model import Draft
+from checkvalve.authoring.draft.naming import unused
 from checkvalve.core.errors import CheckvalveError
 from checkvalve.home import Home
 from checkvalve.launch.children import api_for, is_wrapper
