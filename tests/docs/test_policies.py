@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from checkvalve.authoring.testing.policies import load_offline
-from checkvalve.policy.document import Document
-from checkvalve.policy.shape import check_shape, schema_text
+from checkvalve.policy.reading.document import Document
+from checkvalve.policy.reading.shape import check_shape, schema_text
 from checkvalve.policy.sources import Source
 from tests.docs.pages import PAGES, blocks
 

@@ -13,8 +13,8 @@ from checkvalve.core.call import Caller
 from checkvalve.eventlog.events import from_json
 from checkvalve.history.replay import Replay
 from checkvalve.masking.masker import Masker
-from checkvalve.policy.document import PolicyError
 from checkvalve.policy.loader import load
+from checkvalve.policy.reading.document import PolicyError
 from checkvalve.policy.sources import Source
 from tests.support.in_process import LocalApi, LocalProxy, engine_request, policy_of
 from tests.support.made_up import KEYS

@@ -17,9 +17,9 @@ from checkvalve.core.values import shown
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine.request.matching import Matcher, SentRequest
 from checkvalve.engine.request.routing import find_route
-from checkvalve.policy.document import PolicyError
 from checkvalve.policy.expressions import EvaluationError
 from checkvalve.policy.loader import load
+from checkvalve.policy.reading.document import PolicyError
 from checkvalve.policy.sources import Source, read_sources
 from checkvalve.wire.compression import decompress, zstd
 from checkvalve.wire.credentials import credential

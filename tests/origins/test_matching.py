@@ -5,11 +5,11 @@ import json
 import pytest
 
 from checkvalve.engine.conversations import heard
-from checkvalve.policy.document import PolicyError
 from checkvalve.policy.loader import load
 from checkvalve.policy.origins.links import links
 from checkvalve.policy.origins.tracing import MOST_PLACES, MOST_VALUES, Conversation, Tracer
 from checkvalve.policy.origins.words import where
+from checkvalve.policy.reading.document import PolicyError
 from checkvalve.policy.sources import Source
 from checkvalve.wire.transcripts.base import Entry
 from checkvalve.wire.transcripts.chat import Chat

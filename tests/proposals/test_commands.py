@@ -14,8 +14,8 @@ from checkvalve.core.run_sources import Dividing
 from checkvalve.engine.conversations import needs
 from checkvalve.eventlog.events import from_json
 from checkvalve.history.replay import Replay
-from checkvalve.policy.document import PolicyError
 from checkvalve.policy.loader import load
+from checkvalve.policy.reading.document import PolicyError
 from checkvalve.policy.sources import Source, read_sources
 from tests.commands.testing.conftest import command, write  # noqa: F401
 from tests.conversations.desk import plan, read, virtual

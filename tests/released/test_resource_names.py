@@ -3,7 +3,7 @@
 import pytest
 
 from checkvalve.core.verdicts import Ref
-from checkvalve.policy.functions import as_ref
+from checkvalve.policy.functions.declared import as_ref
 from checkvalve.policy.loader import load
 from checkvalve.policy.sources import Source
 

@@ -15,9 +15,9 @@ from checkvalve.core.values import Repeated
 from checkvalve.eventlog.events import CallEvent, LoggedReading, LoggedRequest
 from checkvalve.eventlog.lost import Lost, NotRecorded, losses, restored, whole
 from checkvalve.masking.masker import LONGEST_TEXT
+from checkvalve.policy.functions.secrets import KINDS
 from checkvalve.policy.model import Action, Api, Policy
 from checkvalve.policy.redactor import Redactor
-from checkvalve.policy.secrets.function import KINDS
 from checkvalve.wire.formtypes import typed
 from checkvalve.wire.payload import Payload
 from checkvalve.wire.protocols.base import Message

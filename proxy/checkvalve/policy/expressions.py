@@ -17,10 +17,10 @@ from checkvalve.core.call import Scope
 from checkvalve.core.errors import Unreadable
 from checkvalve.core.values import Repeated, as_text, canonical
 from checkvalve.masking.scanner import Scanner
-from checkvalve.policy import cel_text, functions, mixed_types
+from checkvalve.policy import cel_text
 from checkvalve.policy.cel_text import Reads
+from checkvalve.policy.functions import declared, mixed_types, secrets
 from checkvalve.policy.origins import asking
-from checkvalve.policy.secrets import function as secrets
 
 REQUEST_NAMES = ("args", "path", "query", "body", "headers")
 
@@ -90,8 +90,8 @@ class Language:
                 ext_math.ExtMath(),
             ],
             functions=[
-                *functions.helpers(),
-                *functions.newer_helpers(self._resources),
+                *declared.helpers(),
+                *declared.newer_helpers(self._resources),
                 *self._resources.values(),
                 *more,
             ],

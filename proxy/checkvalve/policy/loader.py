@@ -7,12 +7,12 @@ from checkvalve.core.address import BaseUrl
 from checkvalve.core.errors import UsageError
 from checkvalve.core.ids import digest
 from checkvalve.masking.scanner import Scanner
-from checkvalve.policy.compiler import Compiler
-from checkvalve.policy.document import Document, Mistake, PolicyError
-from checkvalve.policy.hidden import hidden_requests
-from checkvalve.policy.linker import Linker
+from checkvalve.policy.compiling.compiler import Compiler
+from checkvalve.policy.compiling.hidden import hidden_requests
+from checkvalve.policy.compiling.linker import Linker
 from checkvalve.policy.model import Api, Policy
-from checkvalve.policy.shape import check_shape
+from checkvalve.policy.reading.document import Document, Mistake, PolicyError
+from checkvalve.policy.reading.shape import check_shape
 from checkvalve.policy.sources import Source
 
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from checkvalve.core.address import Segments
 from checkvalve.core.call import Operation
-from checkvalve.policy.patterns import search
+from checkvalve.policy.schemas.patterns import search
 
 READ_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _METHODS = READ_METHODS | {"POST", "PUT", "PATCH", "DELETE", "ANY", "QUERY", "TRACE"}

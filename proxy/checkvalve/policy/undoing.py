@@ -11,7 +11,7 @@ from checkvalve.core.ids import digest
 from checkvalve.core.values import ABSENT, canonical, dig, shown
 from checkvalve.core.verdicts import Ref
 from checkvalve.masking.masker import Masker
-from checkvalve.policy.functions import as_ref
+from checkvalve.policy.functions.declared import as_ref
 from checkvalve.policy.model import Api, Resource, Undo
 from checkvalve.policy.requests import Read
 from checkvalve.policy.routes import PROTOCOLS

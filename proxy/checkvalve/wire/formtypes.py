@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from checkvalve.core.values import Repeated
-from checkvalve.policy.patterns import search
-from checkvalve.policy.schemas import resolve
+from checkvalve.policy.schemas.building import resolve
+from checkvalve.policy.schemas.patterns import search
 from checkvalve.wire.forms import Echoed
 from checkvalve.wire.jsontext import given_twice, number
 

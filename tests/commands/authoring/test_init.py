@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from checkvalve.authoring.draft.yaml_lines import comment, entry
 from checkvalve.core.errors import CheckvalveError, UsageError
-from checkvalve.policy.document import Document
+from checkvalve.policy.reading.document import Document
 from checkvalve.policy.sources import pack_file
 from tests.commands.authoring.drafting import all_text, drafted, held, run
 from tests.support.mcp_servers import Desk, Everything

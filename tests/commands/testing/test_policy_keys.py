@@ -2,9 +2,9 @@
 
 import pytest
 
-from checkvalve.policy.document import PolicyError
 from checkvalve.policy.expressions import Language
 from checkvalve.policy.loader import load
+from checkvalve.policy.reading.document import PolicyError
 from checkvalve.policy.sources import Source
 
 POLICY = """

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from checkvalve.core.errors import TooLarge
-from checkvalve.policy import patterns
+from checkvalve.policy.compiling.warnings import warnings_for
 from checkvalve.policy.expressions import CompileError, EvaluationError, Language
 from checkvalve.policy.loader import load
-from checkvalve.policy.schemas import build_validator
+from checkvalve.policy.schemas import patterns
+from checkvalve.policy.schemas.building import build_validator
 from checkvalve.policy.sources import Source
-from checkvalve.policy.warnings import warnings_for
 
 PATTERNS = [
     r"^\w+$",

@@ -8,7 +8,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkvalve.policy.document import PolicyError
+from checkvalve.policy.reading.document import PolicyError
 from checkvalve.policy.sources import pack_file
 from tests.unit.policy.test_loader import HEAD, action, load_text, mistakes
 

@@ -1,8 +1,8 @@
 import pytest
 
 from checkvalve.core.errors import CheckvalveError
-from checkvalve.policy.document import PolicyError
 from checkvalve.policy.loader import load
+from checkvalve.policy.reading.document import PolicyError
 from checkvalve.policy.sources import Source, packs, read_sources
 
 HEAD = "version: 1\napi: shop\nupstream: http://127.0.0.1:9\n"

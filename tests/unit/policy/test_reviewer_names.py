@@ -1,7 +1,7 @@
 import pytest
 
-from checkvalve.policy.document import PolicyError
 from checkvalve.policy.loader import load
+from checkvalve.policy.reading.document import PolicyError
 from checkvalve.policy.sources import Source
 
 

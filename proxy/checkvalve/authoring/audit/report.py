@@ -10,10 +10,10 @@ from checkvalve.authoring.audit.bounds import Bound, Proof, add_limit, can_fake_
 from checkvalve.authoring.audit.steps import add_workflow
 from checkvalve.authoring.audit.values import AGENT, Values
 from checkvalve.engine.admin.views import WaiverView
-from checkvalve.policy.document import Document, PolicyError
 from checkvalve.policy.limits import number
 from checkvalve.policy.loader import load
 from checkvalve.policy.model import Action, Api, Policy
+from checkvalve.policy.reading.document import Document, PolicyError
 from checkvalve.policy.routes import PARAMETER, PROTOCOLS, READ_METHODS, Pattern
 from checkvalve.policy.sources import Source
 

@@ -13,7 +13,7 @@ from checkvalve.authoring.draft.naming import (
 from checkvalve.authoring.draft.outline import Outline
 from checkvalve.core.address import BaseUrl, is_loopback, plain_segments
 from checkvalve.core.errors import UsageError
-from checkvalve.policy.hidden import covering
+from checkvalve.policy.compiling.hidden import covering
 from checkvalve.policy.routes import PARAMETER, PROTOCOLS, Pattern, Router, split_request
 
 WEBSOCKET = "any_websocket"

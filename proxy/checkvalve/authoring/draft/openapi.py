@@ -27,9 +27,9 @@ from checkvalve.authoring.draft.resources import pair_resources
 from checkvalve.authoring.draft.watching import is_page
 from checkvalve.core.address import BaseUrl
 from checkvalve.core.errors import CheckvalveError, UsageError
-from checkvalve.policy.document import Document, PolicyError
+from checkvalve.policy.reading.document import Document, PolicyError
+from checkvalve.policy.reading.shape import suggestion
 from checkvalve.policy.routes import READ_METHODS, Router
-from checkvalve.policy.shape import suggestion
 from checkvalve.wire.payload import is_json
 
 _METHODS = ("get", "head", "post", "put", "patch", "delete")

@@ -6,7 +6,7 @@ The result never refuses what the original accepts: where in doubt, it says less
 from typing import Any
 from urllib.parse import unquote
 
-from checkvalve.policy.schemas import resolve
+from checkvalve.policy.schemas.building import resolve
 
 Schema = dict[str, Any]
 

@@ -18,9 +18,9 @@ from checkvalve.authoring.draft.naming import (
 )
 from checkvalve.authoring.draft.watching import is_page, is_steady, watched
 from checkvalve.masking.masker import Masker
-from checkvalve.policy import functions
-from checkvalve.policy.compile_expressions import UNDOING
+from checkvalve.policy.compiling.expressions import UNDOING
 from checkvalve.policy.expressions import CompileError, Language
+from checkvalve.policy.functions import declared
 from checkvalve.policy.routes import PARAMETER
 
 _FETCHING = ("get", "read", "fetch", "retrieve", "describe", "show")
@@ -61,7 +61,7 @@ def pair_resources(draft: Draft, reads: list[Endpoint]) -> None:
 
 def _is_compared_whole(read: Endpoint) -> bool:
     """Its reply is text, a bare value, a status alone, or a list of things with no times."""
-    if read.required or len(_params(read)) > functions.MOST_PARAMS or read.reply.fields:
+    if read.required or len(_params(read)) > declared.MOST_PARAMS or read.reply.fields:
         return False
     if read.is_list:  # a filter or a page of it would be taken for all of it
         return not read.query and bool(read.reply.items.kinds) and is_steady(read.reply)
@@ -78,12 +78,7 @@ def _params(read: Endpoint) -> list[str]:
 
 def _fetches_one(read: Endpoint) -> bool:
     params = _params(read)
-    if (
-        read.is_list
-        or read.gives_text
-        or not read.gives_json
-        or len(params) > functions.MOST_PARAMS
-    ):
+    if read.is_list or read.gives_text or not read.gives_json or len(params) > declared.MOST_PARAMS:
         return False
     if len(set(params)) < len(params) or not all(_is_key(read, n) for n in read.required):
         return False
@@ -186,7 +181,7 @@ def _is_free_in_cel(name: str, arity: int) -> bool:
     if "_" in name:
         return True
     try:
-        language = Language(UNDOING, {name: functions.resource_function(name, "", name, arity)})
+        language = Language(UNDOING, {name: declared.resource_function(name, "", name, arity)})
         language.compile(f"{name}({', '.join(['args.a'] * arity)})")
     except (RuntimeError, CompileError):
         return False

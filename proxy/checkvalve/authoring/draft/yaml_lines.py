@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from checkvalve.core.values import printable
-from checkvalve.policy.document import SCALARS
+from checkvalve.policy.reading.document import SCALARS
 
 _WIDTH = 110
 _LONGEST_COMMENT = 300

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from checkvalve.policy.document import Document, PolicyError
 from checkvalve.policy.loader import load
 from checkvalve.policy.model import Policy
-from checkvalve.policy.shape import suggestion
+from checkvalve.policy.reading.document import Document, PolicyError
+from checkvalve.policy.reading.shape import suggestion
 from checkvalve.policy.sources import Source
 
 _VARIABLE = re.compile(r"\$\{\s*env\.(\w+)\s*\}")

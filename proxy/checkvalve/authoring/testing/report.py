@@ -10,7 +10,7 @@ from checkvalve.authoring.testing.coverage import Coverage
 from checkvalve.authoring.testing.playing import Result, play
 from checkvalve.authoring.testing.script import read_script
 from checkvalve.core.values import printable
-from checkvalve.policy.document import PolicyError
+from checkvalve.policy.reading.document import PolicyError
 from checkvalve.policy.sources import Source
 
 

@@ -12,11 +12,11 @@ from checkvalve.authoring.testing.upstream import Replies
 from checkvalve.core.call import Caller
 from checkvalve.core.errors import CheckvalveError, Unreadable
 from checkvalve.core.values import as_text, parse_duration
-from checkvalve.policy.document import Document, Mistake, PolicyError
-from checkvalve.policy.document import Path as KeyPath
 from checkvalve.policy.model import DAY, Policy
+from checkvalve.policy.reading.document import Document, Mistake, PolicyError
+from checkvalve.policy.reading.document import Path as KeyPath
+from checkvalve.policy.reading.shape import suggestion
 from checkvalve.policy.routes import Pattern
-from checkvalve.policy.shape import suggestion
 from checkvalve.policy.sources import SUFFIXES, Source, is_test_file, read_sources
 
 START = 1_800_000_000

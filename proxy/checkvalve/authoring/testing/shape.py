@@ -10,8 +10,8 @@ from typing import Any
 from jsonschema import Draft202012Validator, ValidationError
 
 from checkvalve.core.values import shown
-from checkvalve.policy.document import Document, Mistake, Path
-from checkvalve.policy.shape import suggestion, types_in_words
+from checkvalve.policy.reading.document import Document, Mistake, Path
+from checkvalve.policy.reading.shape import suggestion, types_in_words
 
 
 def schema_text() -> str:

@@ -32,7 +32,7 @@ def audit(paths: tuple[str, ...], packs: tuple[str, ...], waivers: bool, as_json
     from checkvalve.admin_client import AdminClient
     from checkvalve.authoring.audit import report
     from checkvalve.engine.admin.views import WaiverView
-    from checkvalve.policy.document import PolicyError
+    from checkvalve.policy.reading.document import PolicyError
     from checkvalve.policy.sources import read_sources
 
     if not paths and not packs:

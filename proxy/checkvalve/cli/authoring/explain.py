@@ -220,7 +220,7 @@ def _given(options: dict[str, Any], policy: "Policy") -> "Given":
     from checkvalve.authoring.explain.curl import text_or_file
     from checkvalve.authoring.explain.given import Given
     from checkvalve.authoring.testing.policies import check_state, limit_named
-    from checkvalve.policy.shape import suggestion
+    from checkvalve.policy.reading.shape import suggestion
     from checkvalve.wire.jsontext import parse_json
 
     flags = ("state", "used", "workflow", "remember", "label")

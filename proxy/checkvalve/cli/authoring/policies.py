@@ -28,9 +28,9 @@ _WIDEST = 160
 @json_option
 def check(paths: tuple[str, ...], as_json: bool) -> None:
     """Check policy files or folders, without starting anything."""
-    from checkvalve.policy.document import PolicyError
+    from checkvalve.policy.compiling.warnings import warnings_for
     from checkvalve.policy.loader import load
-    from checkvalve.policy.warnings import warnings_for
+    from checkvalve.policy.reading.document import PolicyError
 
     try:
         policy = load(read_sources(paths))
@@ -74,7 +74,7 @@ def _excerpt(line: int, column: int, source: str) -> list[str]:
 @click.option("--json", is_flag=True, hidden=True, expose_value=False)
 def schema() -> None:
     """Print the JSON Schema of policy files, with which an editor completes them."""
-    from checkvalve.policy.shape import schema_text
+    from checkvalve.policy.reading.shape import schema_text
 
     click.echo(schema_text(), nl=False)
 

@@ -19,11 +19,11 @@ from checkvalve.engine.holds.waivers import Stored
 from checkvalve.eventlog import events
 from checkvalve.eventlog.events import OperatorEvent, Waiver
 from checkvalve.masking.masker import MASK
-from checkvalve.policy.compile_expressions import DECIDING
+from checkvalve.policy.compiling.expressions import DECIDING
 from checkvalve.policy.expressions import CompileError
 from checkvalve.policy.model import DAY, Action
+from checkvalve.policy.reading.shape import suggestion
 from checkvalve.policy.redactor import Redactor
-from checkvalve.policy.shape import suggestion
 from checkvalve.store.base import Conflict, Index, Op
 
 _LONGEST = 366 * DAY

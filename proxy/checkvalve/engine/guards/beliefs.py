@@ -42,7 +42,7 @@ from checkvalve.engine.upstream.exchanges import Quickest
 from checkvalve.engine.upstream.own_requests import Access
 from checkvalve.masking.names import bare
 from checkvalve.policy.expressions import FAILURES
-from checkvalve.policy.functions import as_ref
+from checkvalve.policy.functions.declared import as_ref
 from checkvalve.policy.staleness import changes
 from checkvalve.store.base import Conflict, Delete, Op, Put, unchanged
 

@@ -10,7 +10,7 @@ from checkvalve.engine.stages import Committed, Guard, Inspection, Judged, Resul
 from checkvalve.policy.checks import Expectation
 from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.redactor import Redactor
-from checkvalve.policy.schemas import broken_keyword
+from checkvalve.policy.schemas.building import broken_keyword
 
 
 def has_invariants(judged: Judged) -> bool:

@@ -17,7 +17,7 @@ from checkvalve.engine.stages import Matched
 from checkvalve.engine.upstream import own_requests
 from checkvalve.engine.upstream.own_requests import Access
 from checkvalve.policy.expressions import FAILURES, Expression
-from checkvalve.policy.functions import as_ref
+from checkvalve.policy.functions.declared import as_ref
 from checkvalve.policy.model import Resource
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.staleness import as_replied

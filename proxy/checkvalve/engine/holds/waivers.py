@@ -19,7 +19,7 @@ from checkvalve.engine.state.items import keep_exact
 from checkvalve.engine.state.runs import lineage, run_facts
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.eventlog.events import Waiver
-from checkvalve.policy.compile_expressions import DECIDING
+from checkvalve.policy.compiling.expressions import DECIDING
 from checkvalve.policy.expressions import FAILURES, CompileError, Expression, Language
 from checkvalve.store.base import Charge, Expect
 

@@ -14,11 +14,11 @@ from checkvalve.engine.guards.registry import guards_for
 from checkvalve.engine.request.routing import Route
 from checkvalve.engine.stages import Matched, ResourceView
 from checkvalve.engine.state.accounts import Account
+from checkvalve.policy.functions.secrets import KINDS
 from checkvalve.policy.model import Action, Api, Outcome, Policy
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.routes import READ_METHODS
-from checkvalve.policy.schemas import why_unfit
-from checkvalve.policy.secrets.function import KINDS
+from checkvalve.policy.schemas.building import why_unfit
 from checkvalve.wire.payload import Payload
 from checkvalve.wire.protocols.base import PLAIN, Message
 from checkvalve.wire.secrets import outgoing

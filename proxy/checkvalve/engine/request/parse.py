@@ -25,8 +25,8 @@ from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.records import KEEP_MARGIN, Record
 from checkvalve.engine.state.runs import run_facts
 from checkvalve.policy.expressions import FAILURES
+from checkvalve.policy.functions.secrets import KINDS
 from checkvalve.policy.model import DAY, Action
-from checkvalve.policy.secrets.function import KINDS
 from checkvalve.store.base import Entry
 from checkvalve.wire.compression import too_large
 from checkvalve.wire.payload import FORM, MULTIPART, Payload, is_json, is_large

@@ -27,7 +27,7 @@ from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import micros
 from checkvalve.engine.state.records import Record
 from checkvalve.engine.upstream.own_requests import Access
-from checkvalve.policy.functions import as_ref
+from checkvalve.policy.functions.declared import as_ref
 from checkvalve.policy.redactor import Redactor
 from checkvalve.store.base import Conflict, Expect, version_of
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from checkvalve.policy.compile_expressions import DECIDING, each
-from checkvalve.policy.compiler import Compiler
-from checkvalve.policy.document import Path
+from checkvalve.policy.compiling.compiler import Compiler
+from checkvalve.policy.compiling.expressions import DECIDING, each
 from checkvalve.policy.limits import Limit
 from checkvalve.policy.model import Action, Api
-from checkvalve.policy.shape import suggestion
+from checkvalve.policy.reading.document import Path
+from checkvalve.policy.reading.shape import suggestion
 from checkvalve.policy.workflows import Deadline, Transition, Workflow
 
 ActionId = tuple[str, str]

@@ -7,14 +7,14 @@ from typing import Any
 
 from checkvalve.core.values import parse_duration
 from checkvalve.masking.scanner import Scanner
-from checkvalve.policy import functions
 from checkvalve.policy.checks import Expectation
-from checkvalve.policy.document import Document, Mistake, Path
 from checkvalve.policy.expressions import REQUEST_NAMES, CompileError, Expression, Language
+from checkvalve.policy.functions import declared
 from checkvalve.policy.origins import asking, sources
+from checkvalve.policy.reading.document import Document, Mistake, Path
+from checkvalve.policy.reading.shape import suggestion
 from checkvalve.policy.requests import ResourceRead
 from checkvalve.policy.rules import Rule
-from checkvalve.policy.shape import suggestion
 from checkvalve.policy.templates import Template
 
 MATCHING = (*REQUEST_NAMES, "call", "run")
@@ -63,19 +63,19 @@ class ExpressionCompiler:
     def _learn_resources(self, peers: Sequence["ExpressionCompiler"]) -> None:
         self._peers = peers
         self._functions: dict[str, str] = {}
-        declared = {}
+        named = {}
         for peer in peers:
             for resource, read in peer.reads.items():
                 names = [f"{peer.name.replace('-', '_')}.{resource}"]
                 for name in [*names, resource] if peer is self else names:
-                    arity = min(len(read.params), functions.MOST_PARAMS)
-                    declared[name] = functions.resource_function(name, peer.name, resource, arity)
+                    arity = min(len(read.params), declared.MOST_PARAMS)
+                    named[name] = declared.resource_function(name, peer.name, resource, arity)
                     self._functions[name] = f"{name}({', '.join(read.params)})"
         # The three places that can name a resource: `state`, `listed_by.as` and `undo.unchanged`.
         try:
-            self._naming = Language((*MATCHING, "state"), declared)
-            self._listing = Language((*MATCHING, "response", "item"), declared)
-            self._guarding = Language(CHECKING, declared)
+            self._naming = Language((*MATCHING, "state"), named)
+            self._listing = Language((*MATCHING, "response", "item"), named)
+            self._guarding = Language(CHECKING, named)
             self._naming.compile("true")
         except (RuntimeError, CompileError):
             hint = "Rename it: size, string, int, type, sum and the like are taken."

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from checkvalve.core import tools
-from checkvalve.policy.compile_expressions import each
-from checkvalve.policy.compile_requests import RequestCompiler
+from checkvalve.policy.compiling.expressions import each
+from checkvalve.policy.compiling.requests import RequestCompiler
 from checkvalve.policy.model import Action, Api
 
 _NOT_SENT = "The agent runs these tools, and Checkvalve cannot call them."

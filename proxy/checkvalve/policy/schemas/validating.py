@@ -19,7 +19,7 @@ from referencing import Registry
 
 from checkvalve.core.errors import TooLarge
 from checkvalve.core.values import compact
-from checkvalve.policy import patterns
+from checkvalve.policy.schemas import patterns
 
 Errors = Iterator[ValidationError]
 

@@ -13,7 +13,7 @@ from checkvalve.masking.masker import Masker
 from checkvalve.masking.names import may_be_credential
 from checkvalve.masking.scanner import Scanner, secret_parts
 from checkvalve.policy.checks import Summary
-from checkvalve.policy.compile_expressions import (
+from checkvalve.policy.compiling.expressions import (
     CHECKING,
     DECIDING,
     MATCHING,
@@ -22,8 +22,8 @@ from checkvalve.policy.compile_expressions import (
     each,
     optional,
 )
-from checkvalve.policy.compile_requests import RequestCompiler
-from checkvalve.policy.document import Document, Path
+from checkvalve.policy.compiling.own_tools import fitted
+from checkvalve.policy.compiling.requests import RequestCompiler
 from checkvalve.policy.expressions import REQUEST_NAMES, Expression
 from checkvalve.policy.model import (
     Action,
@@ -33,8 +33,8 @@ from checkvalve.policy.model import (
     Loops,
     Reground,
 )
-from checkvalve.policy.schemas import SchemaMistake, build_validator
-from checkvalve.policy.tools.fitting import fitted
+from checkvalve.policy.reading.document import Document, Path
+from checkvalve.policy.schemas.building import SchemaMistake, build_validator
 
 _VARIABLE = re.compile(r"\$\{env\.(\w+)\}")
 

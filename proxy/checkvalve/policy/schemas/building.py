@@ -11,9 +11,9 @@ from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 
 from checkvalve.core.values import ABSENT, canonical, dig, shown
-from checkvalve.policy.document import Path
-from checkvalve.policy.shape import suggestion
-from checkvalve.policy.validating import Validator
+from checkvalve.policy.reading.document import Path
+from checkvalve.policy.reading.shape import suggestion
+from checkvalve.policy.schemas.validating import Validator
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _NESTED_SCHEMAS = (

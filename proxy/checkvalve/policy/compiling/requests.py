@@ -5,8 +5,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from checkvalve.core.values import parse_duration
-from checkvalve.policy import functions
-from checkvalve.policy.compile_expressions import (
+from checkvalve.policy.compiling.expressions import (
     CHECKING,
     DECIDING,
     MATCHING,
@@ -18,8 +17,8 @@ from checkvalve.policy.compile_expressions import (
     each,
     optional,
 )
-from checkvalve.policy.document import Document, Path
 from checkvalve.policy.expressions import Expression
+from checkvalve.policy.functions import declared
 from checkvalve.policy.model import (
     UNDO_WITHIN,
     Listing,
@@ -28,6 +27,7 @@ from checkvalve.policy.model import (
     Resource,
     Undo,
 )
+from checkvalve.policy.reading.document import Document, Path
 from checkvalve.policy.requests import ComputedRead, Read, ResourceRead
 from checkvalve.policy.routes import Pattern, split_request
 from checkvalve.policy.templates import map_leaves
@@ -95,8 +95,8 @@ class RequestCompiler(ExpressionCompiler):
         if route.startswith("/") and ("*" in route or "${" in target):
             hint = "Write {name} for each part that varies."
             self.note((*path, "read"), "a resource's read has no * or ${…}", hint)
-        if len(read.params) > functions.MOST_PARAMS:
-            cause = f"a resource has at most {functions.MOST_PARAMS} parameters"
+        if len(read.params) > declared.MOST_PARAMS:
+            cause = f"a resource has at most {declared.MOST_PARAMS} parameters"
             self.note((*path, "read"), cause, "Let one {name...} take several segments.")
         return read
 

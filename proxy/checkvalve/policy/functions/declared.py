@@ -14,9 +14,9 @@ from typing import Any
 from cel_expr_python import cel
 
 from checkvalve.core.verdicts import Ref
+from checkvalve.policy.functions.secrets import kinds_in
 from checkvalve.policy.origins.asking import came_from
 from checkvalve.policy.origins.links import links
-from checkvalve.policy.secrets.function import kinds_in
 from checkvalve.policy.shell import functions as shell
 
 MOST_PARAMS = 6

@@ -11,7 +11,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, ValidationError
 
 from checkvalve.core.values import shown
-from checkvalve.policy.document import Document, Mistake
+from checkvalve.policy.reading.document import Document, Mistake
 
 _TYPE_WORDS = {
     "object": "a mapping",

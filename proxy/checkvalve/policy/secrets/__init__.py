@@ -1,1 +1,0 @@
-"""`secrets()` and `secrets(value)` in expressions. `masking.scanner` does the finding."""
