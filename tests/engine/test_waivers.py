@@ -1,6 +1,7 @@
 import pytest
 
 from checkvalve.authoring.audit.report import audit
+from checkvalve.core.run_sources import Dividing
 from checkvalve.engine.admin.views import WaiverView
 from checkvalve.policy.sources import Source
 from tests.commands.review.calls import bearer
@@ -22,6 +23,7 @@ actions:
   wire: {match: POST /wire, rules: [{hold: true, reviewers: [dana]}]}
   once: {match: POST /once, dedupe: {window: 1h, then: hold}}
   capped: {match: POST /capped}
+  pick: {match: POST /picks, remember: {n: args.n}}
   refund: {match: POST /refunds, state: {charge: charge(args.charge)}, rules: [{hold: true}]}
 limits:
   cap: {actions: [capped], max: 1, then: hold}
@@ -180,3 +182,15 @@ def test_audit_counts_those_in_force(proxy, ask):
     for action in ("shop.pay", "shop.capped"):
         ask(action)
     assert worst() == ("unbounded", "unbounded")
+
+
+def test_its_condition_sees_only_the_memory_that_a_rule_would(local_proxy):
+    local_proxy.engine.context.dividing = Dividing(("header:X-Customer",))
+    agent = local_proxy.agent()
+    order = {"action": "shop.pay", "when": "args.n == run.memory.n", "for": "1h", "note": "Picked."}
+    local_proxy.admin.post("/v1/waivers", json=order).raise_for_status()
+    agent.post("/picks", json={"n": 1})
+    agent.headers["X-Customer"] = "ann"
+    assert pay(agent, 1) == "held"  # that was picked in the parent run
+    agent.post("/picks", json={"n": 2})
+    assert pay(agent, 2) == "allowed"

@@ -152,6 +152,7 @@ async def _widened(ctx: Context, plan: Judged, call: Call, scope: Scope, when: E
     schema = plan.action.validator.schema if plan.action.validator else None
     wider = plan.payload.inputs(needed, schema) | scope
     if "run" in needed:
-        facts = await run_facts(ctx.store, ctx.vault, call.run, plan.policy.remembered)
+        remembered = plan.policy.remembered
+        facts = await run_facts(ctx.store, ctx.vault, call.run, remembered, call.memory_from)
         wider["run"] = facts | scope["run"]
     return wider
