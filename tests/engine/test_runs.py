@@ -108,3 +108,12 @@ def test_only_a_call_that_succeeded_is_remembered(api, agent):
     api.records["/customers/1"] = {"name": "Mallory"}
     agent.get("/customers/1")
     assert verdict(agent.post("/serve", json={"customer": "b", "n": 2})) == "blocked"
+
+
+@pytest.mark.real
+def test_labels_that_are_given_at_once_are_all_kept(proxy, pool):
+    agent, labels = proxy.agent(), {f"label{n}": "x" for n in range(8)}
+    agent.get("/beat")
+    path = f"/v1/runs/{agent.run}"
+    list(pool.map(lambda name: proxy.admin.post(f"{path}/labels", json={name: "x"}), labels))
+    assert proxy.admin.get(path).json()["labels"] == labels

@@ -23,7 +23,7 @@ from checkvalve.eventlog import events
 from checkvalve.eventlog.events import CallEvent, OperatorEvent
 from checkvalve.policy.redactor import Redactor
 from checkvalve.policy.routes import READ_METHODS
-from checkvalve.store.base import Conflict, Delete, Expect, Index, Op, Put
+from checkvalve.store.base import Conflict, Delete, Expect, Index, Op, Put, version_of
 
 _EVENTS_SEARCHED = 20_000
 _RUNS_A_READ = 200
@@ -114,14 +114,13 @@ def _event(ctx: Context, kind: str, run: str) -> OperatorEvent:
 async def label(ctx: Context, run: str, labels: dict[str, str]) -> None:
     event = _event(ctx, "labelled", run)
     event.labels = Redactor(ctx.policy).fields(labels)
-    merged = labels_in(await ctx.store.read([keys.labels(run)])) | labels
-    await ctx.store.commit(
-        [
-            Put(keys.labels(run), codec.encode(merged), ctx.keep),
-            events.of_operator(event),
-            items.changed(event.at, run=run),
-        ]
-    )
+    key, logged = keys.labels(run), [events.of_operator(event), items.changed(event.at, run=run)]
+    while True:
+        (entry,) = await ctx.store.read([key])
+        merged = Put(key, codec.encode(labels_in([entry]) | labels), ctx.keep)
+        with contextlib.suppress(Conflict):  # someone else has labelled it meanwhile
+            await ctx.store.commit([Expect(key, version_of(entry)), merged, *logged])
+            return
 
 
 async def freeze(ctx: Context, run: str, who: str, why: str) -> bool:
