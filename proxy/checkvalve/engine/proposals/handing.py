@@ -7,14 +7,14 @@ from checkvalve.core.http import Headers, Reply
 from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import Redacted
-from checkvalve.core.verdicts import Facts, Verdict
+from checkvalve.core.verdicts import Verdict
 from checkvalve.engine import kept
 from checkvalve.engine.context import Context
 from checkvalve.engine.conversations.stored import OPEN_FOR
-from checkvalve.engine.guards import beliefs, duplicates, loops, memory, state
+from checkvalve.engine.guards import duplicates, loops, memory
 from checkvalve.engine.guards.read_back import NO_ANSWER
 from checkvalve.engine.ports import Client
-from checkvalve.engine.retries.read_back import as_sent
+from checkvalve.engine.retries.read_back import as_sent, with_beliefs
 from checkvalve.engine.send import inspection
 from checkvalve.engine.send.outcomes import classify
 from checkvalve.engine.send.relay import stamped
@@ -96,10 +96,7 @@ async def _outcome(ctx: Context, record: Record, reply: Reply) -> Result:
     elif inspection.needs_whole(sent, reply):
         await inspection.inspect(ctx, sent, result)
     if sent.action.state and result.state is State.APPLIED:
-        with contextlib.suppress(*NO_ANSWER):
-            named = (await state.load(ctx, sent, Facts(0))).fetched
-            believed = await beliefs.believed(ctx, sent, named)
-            sent = replace(sent, facts=replace(sent.facts, beliefs=believed))
+        sent = await with_beliefs(ctx, sent)
     await ask_guards(ctx, sent, result)
     # A model takes seconds over each step, so its pauses do not show that it is only polling.
     answer = digest(reply.status, reply.body.decode())[:16]

@@ -9,7 +9,7 @@ from checkvalve.core.lifecycle import State
 from checkvalve.core.values import Redacted, rough_duration
 from checkvalve.core.verdicts import Decision, Facts, Refusal, Share, Step, Verdict
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards import state
+from checkvalve.engine.guards import beliefs, state
 from checkvalve.engine.guards.read_back import (
     NO_ANSWER,
     WHOLE_PAGE,
@@ -87,6 +87,15 @@ async def as_sent(ctx: Context, record: Record) -> tuple[Committed, list[str] | 
         Facts(record.created_at, kept.state, machines=machines), decision=decision
     )
     return judged.committed(record, matched.call.request), kept.before
+
+
+async def with_beliefs(ctx: Context, sent: Committed) -> Committed:
+    """`as_sent` has none, and a late result must move them. They stay out if a read fails."""
+    with contextlib.suppress(*NO_ANSWER):
+        named = (await state.load(ctx, sent, Facts(0))).fetched
+        believed = await beliefs.believed(ctx, sent, named)
+        return replace(sent, facts=replace(sent.facts, beliefs=believed))
+    return sent
 
 
 async def _look(ctx: Context, sent: Committed, before: list[str] | None) -> str:

@@ -4,7 +4,6 @@ Checkvalve does not poll. It learns of the end from the agent's own `tasks/get` 
 """
 
 import contextlib
-from dataclasses import replace
 from typing import Any
 
 from checkvalve.core.errors import StoreError, Unreadable
@@ -12,12 +11,10 @@ from checkvalve.core.http import Headers, Reply
 from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import State
 from checkvalve.core.values import ABSENT, Redacted, dig
-from checkvalve.core.verdicts import Facts
 from checkvalve.engine import kept
 from checkvalve.engine.context import Context
-from checkvalve.engine.guards import beliefs, state
 from checkvalve.engine.guards.read_back import NO_ANSWER
-from checkvalve.engine.retries.read_back import as_sent
+from checkvalve.engine.retries.read_back import as_sent, with_beliefs
 from checkvalve.engine.send.outcomes import classify
 from checkvalve.engine.send.settle import ask_guards, store_outcome
 from checkvalve.engine.stages import Committed, Matched, Result
@@ -102,9 +99,6 @@ async def _completed(ctx: Context, record: Record, output: Any) -> Result:
         if dig(sent.payload.json, "params.task") in (None, ABSENT):  # else it expects a handle
             result.to_replay = result.reply
     if result.state is State.APPLIED:
-        with contextlib.suppress(*NO_ANSWER):
-            named = (await state.load(ctx, sent, Facts(0))).fetched
-            believed = await beliefs.believed(ctx, sent, named)
-            sent = replace(sent, facts=replace(sent.facts, beliefs=believed))
+        sent = await with_beliefs(ctx, sent)
         await ask_guards(ctx, sent, result)
     return result
