@@ -78,7 +78,7 @@ class Ledger:
             old = msgspec.structs.replace(old, claims=[], locks=[], due_at=0.0)
         new.version = await self._store.commit(
             [
-                Expect(keys.call(old.id), old.version),
+                self._owner_check(old),
                 *_given_up(old, new),
                 *tx.ops,
                 *([new.log(tx.event)] if tx.event else ()),
@@ -94,6 +94,10 @@ class Ledger:
             self._extend(lease, now)
             lease.version = new.version
         return new
+
+    def _owner_check(self, record: Record) -> Op:
+        """A method, so that the fault simulation can take it away and show that it is missed."""
+        return Expect(keys.call(record.id), record.version)
 
     def _extend(self, lease: _Lease, since: float) -> None:
         lease.lapsed |= since > lease.until
