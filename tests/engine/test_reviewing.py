@@ -10,6 +10,7 @@ from checkvalve.server.notify.notifier import Notifier
 from tests.commands.review.calls import bearer, held
 from tests.support.in_process import policy_of
 from tests.support.proxy import call_id, message, verdict
+from tests.support.stores import events
 from tests.support.waiting import sleep
 
 POLICY = """
@@ -222,3 +223,42 @@ def test_each_ending_is_told_once_with_labels_outcome_and_link(api, proxy):
     assert (data["labels"], data["args"]) == ({"ticket": "T-1"}, {"n": "denied", "iban": "***"})
     assert (data["outcome"]["reviewer"], data["outcome"]["note"]) == ("ann", "No.")
     assert data["link"] == f"https://127.0.0.1/cv/console/#/history/{calls['denied']}"
+
+
+KEY = "sk_live_" + "4eC39HqLyjWDarjtT1zdp7dc"
+
+
+def test_a_secret_in_a_note_is_neither_stored_nor_shown(api, proxy):
+    agent, note = proxy.agent(), {"note": f"Use {KEY} next time."}
+    approved, denied = pay(agent, n=1), pay(agent, n=2)
+    api.fail_next(after="drop")
+    unknown = call_id(agent.post("/tip", json={"n": 1, "to": "ann"}))
+    for path, more in [
+        (f"queue/{approved}/approve", {}),
+        (f"queue/{denied}/deny", {}),
+        ("queue/deny", {"ids": [pay(agent, n=3)]}),
+        (f"queue/{unknown}/resolve", {"outcome": "failed"}),
+        *((f"runs/{agent.run}/{verb}", {}) for verb in ("freeze", "resume", "rollback")),
+    ]:
+        proxy.admin.post(f"/v1/{path}", json=note | more).raise_for_status()
+    past = get(proxy, "queue/history")["items"]
+    assert [item["decisions"][0]["note"] for item in past] == ["Use ***(stripe-key) next time."] * 4
+    assert KEY not in f"{past} {get(proxy, 'runs')} {events(proxy)}"
+
+
+def test_a_note_that_an_older_version_stored_is_masked_when_shown(proxy, monkeypatch):
+    call = pay(proxy.agent(), n=1)
+    monkeypatch.setattr("checkvalve.server.admin.queue.note_in", lambda ctx, body: body["note"])
+    proxy.admin.post(f"/v1/queue/{call}/deny", json={"note": KEY}).raise_for_status()
+    item = get(proxy, f"queue/history/{call}")
+    assert item["note"] == item["decisions"][0]["note"] == "***(stripe-key)"
+
+
+def test_a_flag_in_a_query_can_be_turned_off(proxy):
+    call, order = pay(proxy.agent(), n=1), {"action": "shop.pay", "for": "1h", "note": "Why."}
+    waiver = proxy.admin.post("/v1/waivers", json=order).json()["id"]
+    proxy.admin.post(f"/v1/waivers/{waiver}/revoke")
+    for is_on, values in (True, ["1", "true", "", "all"]), (False, ["0", "False", "no", "off"]):
+        for value in values:
+            assert bool(get(proxy, "waivers", all=value)) is is_on
+            assert isinstance(get(proxy, f"trace/{call}", full=value), dict) is is_on

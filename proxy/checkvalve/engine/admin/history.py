@@ -43,7 +43,7 @@ async def past_items(ctx: Context, ids: Sequence[str]) -> list[PastItem | None]:
             PastItem(
                 **asdict(item),
                 why=redactor.text(decided.why),
-                decisions=decided.decisions,
+                decisions=[replace(d, note=redactor.text(d.note)) for d in decided.decisions],
                 upstream_error=redactor.text(codec.decode(error.value, str)) if error else None,
             )
         )

@@ -119,5 +119,5 @@ def item_of(
         needs=quorum.in_words(quorum.unmet(record)) or None,
         behind=record.behind or None,
         reviewer=record.reviewer or None,
-        note=record.note or None,
+        note=redactor.text(record.note) if record.note else None,
     )

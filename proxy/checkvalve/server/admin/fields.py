@@ -13,6 +13,8 @@ from aiohttp import web
 
 from checkvalve.core import codec
 from checkvalve.core.errors import UsageError
+from checkvalve.engine.context import Context
+from checkvalve.policy.redactor import Redactor
 
 _LONGEST_TEXT = 2000
 
@@ -55,8 +57,18 @@ async def text_fields(request: web.Request, *known: str) -> dict[str, str]:
     return all_text(await body_fields(request, *known))
 
 
+def note_in(ctx: Context, body: dict[str, str]) -> str:
+    """Without secrets, as it is stored, logged and told to others."""
+    return str(Redactor(ctx.policy).fields(body.get("note", ""), clip=False))
+
+
 def check_query(request: web.Request, *known: str) -> None:
     _check_names(request.query, known, "parameter")
+
+
+def flag(request: web.Request, name: str) -> bool:
+    """On if it is there, unless its value says no."""
+    return request.query.get(name, "0").lower() not in ("0", "false", "no", "off")
 
 
 def whole_number(request: web.Request, name: str, default: int, least: int = 0) -> int:

@@ -16,7 +16,7 @@ from checkvalve.history.trace.causes import add_causes
 from checkvalve.history.trace.finding import trace
 from checkvalve.history.verify import Verification
 from checkvalve.server.admin.access import NotAllowed, asker
-from checkvalve.server.admin.fields import as_json, check_query, unix_time
+from checkvalve.server.admin.fields import as_json, check_query, flag, unix_time
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class LogRoutes:
         ):
             raise NotAllowed("a reviewer's token opens only the trace of an item of the queue")
         await add_causes(self._store, self._vault, found)
-        return as_json(found if "full" in request.query else found.calls)
+        return as_json(found if flag(request, "full") else found.calls)
 
 
 async def _json_lines(

@@ -240,7 +240,7 @@ paths:
       summary: Those that are in force or wait for an approval
       security: [{admin: []}, {reviewer: []}, {session: []}]
       parameters:
-        - {name: all, in: query, schema: {type: string}, description: Also those that have ended}
+        - {name: all, in: query, schema: {type: string}, description: "Also those that have ended. Off if it is 0, false, no or off"}
       responses:
         "200":
           description: OK
@@ -550,7 +550,7 @@ paths:
       security: [{admin: []}, {reviewer: []}, {session: []}]
       parameters:
         - {name: run_or_id, in: path, required: true, schema: {type: string}}
-        - {name: full, in: query, schema: {type: string}, description: Also give the events around them}
+        - {name: full, in: query, schema: {type: string}, description: "Also give the events around them. Off if it is 0, false, no or off"}
       responses:
         "200":
           description: OK

@@ -14,6 +14,7 @@ from checkvalve.server.admin.fields import (
     as_json,
     body_fields,
     check_query,
+    note_in,
     text_fields,
     whole_number,
 )
@@ -45,6 +46,9 @@ class OperationRoutes:
             web.post("/v1/workflows/{name}", self._set),
         ]
 
+    def _who_and_why(self, body: dict[str, str]) -> tuple[str, str]:
+        return body.get("by") or "admin", note_in(self._ctx, body)
+
     async def _list_runs(self, request: web.Request) -> web.Response:
         check_query(request, "limit", "offset", "search")
         part = whole_number(request, "limit", 50), whole_number(request, "offset", 0)
@@ -63,7 +67,7 @@ class OperationRoutes:
         children, body = given.pop("children", False), all_text(given)
         if not isinstance(children, bool):
             raise UsageError("children must be true or false")
-        run, who, why = request.match_info["run"], body.get("by") or "admin", body.get("note", "")
+        run, (who, why) = request.match_info["run"], self._who_and_why(body)
         if is_freeze:
             return as_json({"frozen": run, "known": await runs.freeze(self._ctx, run, who, why)})
         lifted, still = await runs.resume(self._ctx, run, who, why, children=children)
@@ -76,7 +80,7 @@ class OperationRoutes:
 
     async def _roll_back(self, request: web.Request) -> web.Response:
         body = await text_fields(request, "to", "by", "note")
-        asked = body.get("to", ""), body.get("by") or "admin", body.get("note", "")
+        asked = body.get("to", ""), *self._who_and_why(body)
         return as_json(await self._rollback.start(_one_run(request), *asked))
 
     async def _list_machines(self, request: web.Request) -> web.Response:
@@ -92,7 +96,7 @@ class OperationRoutes:
         body = await text_fields(request, "key", "item", "state", "by", "note")
         if "state" not in body or ("key" in body) == ("item" in body):
             raise UsageError("the body needs key and state, or a deadline's item and state")
-        who, why = body.get("by") or "admin", body.get("note", "")
+        who, why = self._who_and_why(body)
         name, key = request.match_info["name"], body.get("key")
         if key is None:
             key = await workflows.overdue_key(self._ctx, name, body["item"])

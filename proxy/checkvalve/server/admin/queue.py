@@ -18,6 +18,8 @@ from checkvalve.server.admin.fields import (
     as_json,
     body_fields,
     check_query,
+    flag,
+    note_in,
     text_fields,
     unix_time,
     whole_number,
@@ -78,7 +80,7 @@ class QueueRoutes:
         call_id, verb = request.match_info["id"], request.match_info["verb"]
         body = await text_fields(request, "reviewer", "note", *_OWN_FIELDS[verb])
         sender = asker(request)
-        who = sender.name(body.get("reviewer")), body.get("note", "")
+        who = sender.name(body.get("reviewer")), note_in(self._ctx, body)
         if verb == "approve":
             proven, shown = bool(sender.reviewer), body.get("revision", "")
             return as_json(await self._review.approve(call_id, *who, proven=proven, shown=shown))
@@ -94,7 +96,7 @@ class QueueRoutes:
         ids, body, result = given.pop("ids", None), all_text(given), Denials([], [])
         if not isinstance(ids, list) or len(ids) > _MOST_DENIED or {*map(type, ids)} - {str}:
             raise UsageError(f"ids must be a list of at most {_MOST_DENIED} ids")
-        who = asker(request).name(body.get("reviewer")), body.get("note", "")
+        who = asker(request).name(body.get("reviewer")), note_in(self._ctx, body)
 
         async def deny(call_id: str) -> None:
             try:
@@ -108,7 +110,7 @@ class QueueRoutes:
 
     async def _list_waivers(self, request: web.Request) -> web.Response:
         check_query(request, "all")
-        return as_json(await waivers.listed(self._ctx, ended_too="all" in request.query))
+        return as_json(await waivers.listed(self._ctx, ended_too=flag(request, "all")))
 
     async def _create_waiver(self, request: web.Request) -> web.Response:
         body = await body_fields(request, *waivers.Order.__struct_encode_fields__)
