@@ -151,8 +151,8 @@ def _aiohttp_makes(original: Any) -> Any:
 class _StampingStream:
     """A shared MCP connection sends from a task of its own, so the name travels in `_meta`."""
 
-    def __init__(self, stream: Any, stamp: Any) -> None:
-        self._stream, self._stamp = stream, stamp
+    def __init__(self, stream: Any, needs_stamp: Any) -> None:
+        self._stream, self._needs_stamp = stream, needs_stamp
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -167,7 +167,7 @@ class _StampingStream:
     async def send(self, item: Any) -> None:
         message = getattr(item.message, "root", item.message)
         params = getattr(message, "params", None)
-        if isinstance(params, dict) and hasattr(message, "id") and self._stamp():
+        if isinstance(params, dict) and hasattr(message, "id") and self._needs_stamp():
             meta = {**(params.get("_meta") or {}), _META: _current.get()}
             message.params = {"_meta": meta, **{k: v for k, v in params.items() if k != "_meta"}}
         await self._stream.send(item)
@@ -195,10 +195,10 @@ def _mcp_connects(original: Any) -> Any:
         is_stdio = hasattr(to, "command")
         is_guarded = is_stdio and _is_guarded_command([to.command, *to.args])  # type: ignore[union-attr]
 
-        def stamp() -> bool:
-            return bool(
-                _current.get() and is_guarded if is_stdio else _stamp_for(str(to), _PROXY.port)
-            )
+        def needs_stamp() -> bool:
+            if is_stdio:
+                return bool(is_guarded and _current.get())
+            return bool(_stamp_for(str(to), _PROXY.port))
 
         async with contextlib.AsyncExitStack() as stack:
             token = _current.set("")  # the connection's own tasks belong to no request
@@ -206,16 +206,15 @@ def _mcp_connects(original: Any) -> Any:
                 read, write, *more = await stack.enter_async_context(original(*args, **kwargs))
             finally:
                 _current.reset(token)
-            yield (read, _StampingStream(write, stamp), *more)
+            yield (read, _StampingStream(write, needs_stamp), *more)
 
     return connect
 
 
 def _mend_mcp_http(module: Any) -> None:
     has_new_name = hasattr(module, "streamable_http_client")
-    _wrap("streamable_http_client" if has_new_name else "streamablehttp_client", _mcp_connects)(
-        module
-    )
+    name = "streamable_http_client" if has_new_name else "streamablehttp_client"
+    _wrap(name, _mcp_connects)(module)
 
 
 _HTTPX = [

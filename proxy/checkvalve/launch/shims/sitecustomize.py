@@ -99,11 +99,18 @@ def _follow_requests() -> None:
 class _Finder:
     """Finds these modules as usual, and has each mended once it has loaded."""
 
+    def __init__(self) -> None:
+        self._sought: set[str] = set()  # another import hook may ask this one in turn
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _MENDS:
+        if name not in _MENDS or name in self._sought:
             return None
         others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
-        spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        self._sought.add(name)
+        try:
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        finally:
+            self._sought.discard(name)
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec

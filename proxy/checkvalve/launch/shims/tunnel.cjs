@@ -3,14 +3,14 @@
 "use strict";
 
 const net = require("node:net");
-const { Duplex } = require("node:stream");
+const { Duplex, addAbortSignal } = require("node:stream");
 
 class Tunnel extends Duplex {
   connecting = true;
   #wire = new net.Socket();
 
   constructor(proxy, { host, port, timeout, signal }) {
-    super({ allowHalfOpen: false, signal });
+    super({ allowHalfOpen: false });
     this.#wire.on("timeout", () => this.emit("timeout"));
     this.#wire.on("error", (error) => this.destroy(error));
     if (timeout) this.setTimeout(timeout);
@@ -22,6 +22,7 @@ class Tunnel extends Duplex {
     } else {
       this.#open(proxy, target);
     }
+    if (signal) addAbortSignal(signal, this); // last, as one that is aborted destroys at once
   }
 
   #fail(reason) {
