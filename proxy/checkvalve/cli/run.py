@@ -24,7 +24,7 @@ from checkvalve.core.ids import new_id
 from checkvalve.home import Home
 from checkvalve.launch.command import Start, run_command
 from checkvalve.launch.environment import Steering, ca_bundle
-from checkvalve.launch.on_demand import start_server, wait_until_stopped
+from checkvalve.launch.on_demand import find_server, start_server, wait_until_stopped
 from checkvalve.launch.remote import Remote
 from checkvalve.policy.sources import read_sources
 from checkvalve.settings import DEFAULT_PORTS, Settings
@@ -220,11 +220,7 @@ def _attach(
     stack: contextlib.ExitStack, settings: Settings, options: dict[str, Any], home: Home
 ) -> tuple[AdminClient, dict[str, Any]]:
     try:
-        admin = AdminClient.find()
-        about = admin.get("server")
-        if about["stopping"]:
-            wait_until_stopped(home, about["pid"])
-            raise NoServer(f"the server at {admin.url} is stopping")
+        admin, about = find_server(home)
         _check_options(settings, options, about)
     except NoServer:
         if os.environ.get("CHECKVALVE_ADMIN_URL"):

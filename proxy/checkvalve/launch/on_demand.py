@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from checkvalve.admin_client import AdminClient, NoServer
 from checkvalve.core.errors import CheckvalveError, UsageError
@@ -15,6 +16,16 @@ from checkvalve.home import Home
 from checkvalve.settings import Settings
 
 _STOP_WAIT = 40.0
+
+
+def find_server(home: Home) -> tuple[AdminClient, dict[str, Any]]:
+    """With what it says of itself. One that is stopping is waited for, and counts as none."""
+    admin = AdminClient.find()
+    about = admin.get("server")
+    if about["stopping"]:
+        wait_until_stopped(home, about["pid"])
+        raise NoServer(f"the server at {admin.url} is stopping")
+    return admin, about
 
 
 def start_server(settings: Settings, home: Home) -> AdminClient:
@@ -59,10 +70,10 @@ def some_server() -> Iterator[AdminClient]:
             return
         with home.lock("run"):
             try:
-                admin = AdminClient.find()
+                admin, about = find_server(home)
             except NoServer:
                 admin = start_server(Settings(**json.loads(home.last_settings.read_text())), home)
-            pid = admin.get("server")["pid"]
+                about = admin.get("server")
             stack.enter_context(admin.attached())
         try:
             yield admin
@@ -70,7 +81,7 @@ def some_server() -> Iterator[AdminClient]:
             stack.close()
             with home.lock("run"), contextlib.suppress(NoServer):
                 if admin.post("server", "release")["stopping"]:
-                    wait_until_stopped(home, pid)
+                    wait_until_stopped(home, about["pid"])
 
 
 def wait_until_stopped(home: Home, pid: int) -> None:
