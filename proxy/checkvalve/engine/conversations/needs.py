@@ -2,14 +2,14 @@
 
 from checkvalve.core.errors import UsageError
 from checkvalve.core.run_sources import Dividing
+from checkvalve.engine.conversations import origins
 from checkvalve.policy.model import Api, Policy
 
 
 def _need(api: Api) -> str:
     if api.is_model:
         return "judges the tool calls in a model's replies"
-    actions = (api.default_action, *api.actions.values())
-    is_asked = any(each.asks_origins for action in actions for each in action.expressions)
+    is_asked = origins.are_asked_of(api)
     return "asks where in a conversation a value came from" if is_asked else ""
 
 

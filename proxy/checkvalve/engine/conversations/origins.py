@@ -17,7 +17,7 @@ from checkvalve.engine.context import Context
 from checkvalve.engine.conversations import heard, linking, stored
 from checkvalve.engine.conversations.stored import Sender, Turn
 from checkvalve.engine.stages import Matched
-from checkvalve.policy.model import Policy
+from checkvalve.policy.model import Action, Api, Policy
 from checkvalve.policy.origins.tracing import Conversation, Piece, Tracer
 from checkvalve.store.base import Op
 from checkvalve.wire.transcripts.base import Entry, Proposal, Transcript
@@ -39,18 +39,21 @@ class _Cache(dict[str, Piece]):
     size = 0
 
 
+def _any_asks(actions: Sequence[Action]) -> bool:
+    return any(each.asks_origins for action in actions for each in action.expressions)
+
+
 def are_asked_by(matched: Matched) -> bool:
-    return are_asked(matched.policy) and any(
-        each.asks_origins for action in matched.actions for each in action.expressions
-    )
+    return are_asked(matched.policy) and _any_asks(matched.actions)
+
+
+def are_asked_of(api: Api) -> bool:
+    return _any_asks([api.default_action, *api.actions.values()])
 
 
 def are_asked(policy: Policy) -> bool:
     if Contents not in policy.derived:
-        actions = (
-            a for api in policy.apis.values() for a in (api.default_action, *api.actions.values())
-        )
-        policy.derived[Contents] = any(e.asks_origins for a in actions for e in a.expressions)
+        policy.derived[Contents] = any(map(are_asked_of, policy.apis.values()))
     return bool(policy.derived[Contents])
 
 
