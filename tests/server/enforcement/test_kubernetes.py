@@ -62,7 +62,7 @@ def open_ports(built, pod, way, peer):
 
 
 def test_an_agent_reaches_only_the_doors_and_gets_only_its_token(built):
-    server, agent = template(built, "Deployment"), template(built, "Job")
+    server, agent = template(built, "StatefulSet"), template(built, "Job")
     ports = {p["name"]: p["containerPort"] for p in server["spec"]["containers"][0]["ports"]}
     doors = {ports["proxy"], ports["gateway"]}
     assert open_ports(built, agent, "egress", server) == doors
@@ -75,11 +75,11 @@ def test_an_agent_reaches_only_the_doors_and_gets_only_its_token(built):
 
 
 def test_a_replica_has_time_to_drain_and_another_stays_up(built):
-    (deployment,), server = of_kind(built, "Deployment"), template(built, "Deployment")
+    (replicas,), server = of_kind(built, "StatefulSet"), template(built, "StatefulSet")
     (budget,), (service,) = of_kind(built, "PodDisruptionBudget"), of_kind(built, "Service")
     assert selects(budget["spec"]["selector"], server)
     assert selects({"matchLabels": service["spec"]["selector"]}, server)
-    assert deployment["spec"]["replicas"] > budget["spec"]["maxUnavailable"]
+    assert replicas["spec"]["replicas"] > budget["spec"]["maxUnavailable"]
     _, pause = server["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
     assert server["spec"]["terminationGracePeriodSeconds"] > int(pause) + DRAIN + 2
 
@@ -87,13 +87,17 @@ def test_a_replica_has_time_to_drain_and_another_stays_up(built):
 class Pod:
     """A pod's one container, with its volumes below a folder, laid out as the kubelet does it."""
 
-    def __init__(self, spec, folder, config_maps, secrets):
+    def __init__(self, workload, folder, config_maps, secrets):
+        spec = workload["spec"]["template"]["spec"]
+        claims = [c["metadata"]["name"] for c in workload["spec"].get("volumeClaimTemplates", ())]
         (self.container,), self.folder = spec["containers"], folder
-        volumes = {volume["name"]: volume for volume in spec["volumes"]}
+        volumes = {volume["name"]: volume for volume in spec["volumes"]} | dict.fromkeys(claims, ())
         self._mounts = [mount["mountPath"] for mount in self.container["volumeMounts"]]
         for mount in self.container["volumeMounts"]:
             volume, path = volumes[mount["name"]], Path(self.moved(mount["mountPath"]))
-            path.mkdir(parents=True)
+            if mount["name"] not in claims:  # only those outlive a pod
+                shutil.rmtree(path, ignore_errors=True)
+            path.mkdir(parents=True, exist_ok=True)
             if "secret" in volume:
                 self._project(path, secrets[volume["secret"]["secretName"]])
             elif "configMap" in volume:
@@ -147,11 +151,12 @@ def test_the_pods_commands_work_together(built, tmp_path):
         }
         ca = {file.name: file.read_text() for file in (tmp_path / "ca").glob("*.pem")}
         secrets = {"checkvalve": keys, "checkvalve-ca": ca}
-        spec = template(built, "Deployment")["spec"]
+        (spec,), (job,) = of_kind(built, "StatefulSet"), of_kind(built, "Job")
         one, other = replicas = [Pod(spec, tmp_path / n, config_maps, secrets) for n in "ab"]
         upstream = {"UPSTREAM": f"shop={api.url}", "UPSTREAM_CA": str(tmp_path / "upstream.pem")}
+        upstream = {f"CHECKVALVE_{name}": value for name, value in upstream.items()}
         for replica in replicas:
-            replica.serve(stack, **{f"CHECKVALVE_{name}": v for name, v in upstream.items()})
+            replica.serve(stack, **upstream)
         for replica in replicas:
             about = json.loads(replica.process.stdout.readline())
             assert Path(about["ca_file"]).read_bytes() == certificate
@@ -159,7 +164,7 @@ def test_the_pods_commands_work_together(built, tmp_path):
 
         create = ["checkvalve", "token", "create", "--agent", "example"]
         secrets["agent"] = {"token": subprocess.check_output(create, env=one.env, text=True)}
-        agent = Pod(template(built, "Job")["spec"], tmp_path / "agent", config_maps, secrets)
+        agent = Pod(job, tmp_path / "agent", config_maps, secrets)
         assert agent.env["CHECKVALVE_GATEWAY_URL"] == "http://checkvalve:8081"
         agent.env["CHECKVALVE_GATEWAY_URL"] = f"http://127.0.0.1:{other.ports['gateway']}"
         api.records["/orders"] = {"seen": True}
@@ -173,3 +178,16 @@ def test_the_pods_commands_work_together(built, tmp_path):
         assert one.process.wait(40) == 0
         redis.kill()
         assert (other.probe("readiness"), other.probe("liveness")) == (503, 200)
+
+        other.process.terminate()  # no replica is left, and Redis comes back empty
+        other.process.wait()
+        shutil.rmtree(redis.folder)
+        redis.folder.mkdir()
+        redis.start()
+        again = Pod(spec, one.folder, config_maps, secrets)
+        again.serve(stack, **upstream)
+        assert again.process.stdout.readline()
+        assert (again.probe("readiness"), again.probe("liveness")) == (503, 200)
+        status = ["checkvalve", "store", "status"]
+        said = subprocess.run(status, env=again.env, capture_output=True, text=True, check=False)
+        assert "the store was emptied" in said.stdout + said.stderr

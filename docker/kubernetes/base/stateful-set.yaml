@@ -1,12 +1,13 @@
+# Not a Deployment: a replica notices a lost store by a file in its home, which must outlive the pod.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: checkvalve
   labels: {app.kubernetes.io/name: checkvalve}
 spec:
   replicas: 2
-  strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  serviceName: checkvalve
+  podManagementPolicy: Parallel # no replica is ready while the store is down, and each must start
   selector:
     matchLabels: {app.kubernetes.io/name: checkvalve}
   template:
@@ -21,6 +22,7 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -78,11 +80,16 @@ spec:
             - {name: policies, mountPath: /etc/checkvalve, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - name: home
-          emptyDir: {}
         - name: ca # one for all replicas, as an agent may reach any
           secret: {secretName: checkvalve-ca, defaultMode: 288} # 0440
         - name: policies
           configMap: {name: checkvalve-policies}
         - name: tmp
           emptyDir: {}
+  volumeClaimTemplates:
+    - metadata:
+        name: home
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 1Gi}
