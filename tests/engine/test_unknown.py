@@ -182,6 +182,20 @@ def test_a_resend_goes_under_the_first_attempts_key(api, agent, first_key):
 
 
 @pytest.mark.parametrize(
+    ("faults", "statuses"),
+    [([500] * 3, [500, 428, 428]), (["drop", 500, 500], [502, 500, 428]), ([503] * 3, [503] * 3)],
+)
+def test_a_500_that_comes_again_under_one_key_stops_the_retries(api, agent, faults, statuses):
+    for fault in faults:
+        api.fail_next(after=fault)
+    replies = [agent.post("/keyed", json={}) for _ in faults]
+    assert [(r.status_code, verdict(r)) for r in replies] == [(s, "unknown") for s in statuses]
+    assert all("Stop retrying" in message(r) for r in replies if r.status_code == 428)
+    assert verdict(agent.post("/keyed", json={})) == "allowed"  # it was not stored after all
+    assert [seen.header("Request-Key") for seen in api.writes] == [call_id(replies[0])] * 4
+
+
+@pytest.mark.parametrize(
     ("body", "verdicts"),
     [
         ({"ok": True}, ["allowed", "replayed"]),

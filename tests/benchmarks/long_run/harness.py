@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.benchmarks.long_run.agents import SDK_ATTEMPTS, Agent, CarefulAgent, Crash
+from tests.benchmarks.long_run.agents import Agent, CarefulAgent, Crash
 from tests.benchmarks.long_run.tasks import make_task
 from tests.benchmarks.long_run.wire import Connection
 from tests.benchmarks.long_run.world import Upstream, World
@@ -102,10 +102,8 @@ class Stage:
             self.counts[f"false: {verdict}: {_without_names(answer.message)}"] += 1
 
     def _is_stuck(self, step, answer, times):
-        """A mail cannot be looked up, and a resend that gets the stored 500 settles nothing."""
-        if step.kind == "mail":
-            return answer.status == 428 or times >= SDK_ATTEMPTS
-        return answer.status == 428 and times > _UNKNOWN_TOO_LONG
+        """A mail cannot be looked up, so no read-back will settle it."""
+        return answer.status == 428 and (step.kind == "mail" or times > _UNKNOWN_TOO_LONG)
 
     async def count_calls_left_unknown(self):
         """Such a call waits for a person, even if the agent went on and the run ended well."""

@@ -40,6 +40,7 @@ class Forwarded:
     relay: Relay | None = None  # has the reply's last piece; None if no reply came
     heard_at: float = 0.0
     late: asyncio.Task[Response] | None = None  # still waits for a reply that was not in time
+    is_stored_error: bool = False  # the agent gets a refusal in its place
 
 
 def reply_lost(call_id: str, cause: str) -> Refusal:
@@ -132,7 +133,8 @@ async def _receive(
         ctx.background.spawn(ctx.store.commit(logged))  # now, as the reply may never end
         result.is_logged = True
     verdict = Verdict.UNKNOWN if _is_unknown(sent, result) else Verdict.ALLOWED
-    await relay.pump(verdict, sent.call.id, withhold=bool(result.withheld))
+    is_stored_error = _is_stored_error(sent, result)
+    await relay.pump(verdict, sent.call.id, withhold=bool(result.withheld) or is_stored_error)
     if not is_judged_first:
         await _judge(ctx, sent, relay, result, is_checked)
     result.reply, result.awaited = relay.whole, client.connected
@@ -142,7 +144,7 @@ async def _receive(
         with contextlib.suppress(Unreadable):
             result.to_replay = message.to_store(result.summary or result.reply, ctx.bounds)
             result.made = sent.answer(ctx, result.reply).value if sent.record.read_back else None
-    return Forwarded(result, relay, ctx.store.now())
+    return Forwarded(result, relay, ctx.store.now(), is_stored_error=is_stored_error)
 
 
 async def _judge(
@@ -161,6 +163,16 @@ def _is_unknown(sent: Committed, result: Result) -> bool:
     return (result.state is State.UNKNOWN and not result.task) or (
         result.state is State.FAILED and sent.record.attempts > 1
     )
+
+
+def _is_stored_error(sent: Committed, result: Result) -> bool:
+    """An upstream that honours a key replays its 500, and an SDK would retry that in vain.
+
+    One 500 may be a passing fault, so it takes two under the same key.
+    """
+    is_keyed_resend = sent.record.attempts > 1 and bool(sent.record.upstream_key)
+    is_repeated = result.status == sent.record.status == 500
+    return is_keyed_resend and is_repeated and _is_unknown(sent, result)
 
 
 async def deliver(
@@ -185,6 +197,13 @@ async def deliver(
             if sent.is_write
             else Refusal(Verdict.UNAVAILABLE, reason)
         )
+    if forwarded.is_stored_error:
+        who = "a read-back or a person" if sent.record.read_back else "a person"
+        why = (
+            f"{sent.api.name} answered 500 again under the same key, so that is likely its stored "
+            f"reply. Stop retrying for now; {who} will settle it."
+        )
+        return Refusal(Verdict.UNKNOWN, why, about=call_id)
     if relay is None or (relay.can_refuse and _is_unknown(sent, result)):
         return lost
     if result.withheld:
