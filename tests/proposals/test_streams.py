@@ -131,22 +131,47 @@ async def test_a_long_wait_in_messages_has_deltas_since_pings_do_not_last(comman
     assert text.count("\n\nThe tool shell was not run") == len(commands.split()) - len(staying)
 
 
-@pytest.mark.parametrize("coding", ["gzip", "unheard-of"])
-@pytest.mark.parametrize("step", [10, 1000])
-@virtual
-async def test_in_shadow_mode_a_reply_past_decoding_passes_as_it_came(coding, step):
-    body = gzip.compress(json.dumps({"content": [{"type": "text", "text": "a" * 9000}]}).encode())
-    given = Pieces(200, "text/json", [body[at : at + step] for at in range(0, len(body), step)])
+async def _in_shadow(kind, coding, pieces, size=2000):
+    """What the agent gets when the model answers with these."""
+    given = Pieces(200, kind, pieces)
     given.head.headers["Content-Encoding"] = coding
     model = b"{version: 1, api: model, upstream: 'http://127.0.0.1:11', transcript: anthropic, "
     model += b"actions: {ask: {match: POST /v1/messages, effect: read}}}"
     tools = (HEAD + SHELL + "shadow: true").encode()
-    shop = Workshop(bounds=Bounds(size=2000))
+    shop = Workshop(bounds=Bounds(size=size))
     shop._policy = load([Source("model.yaml", model), Source("tools.yaml", tools)])
     async with shop:
         shop.instead = lambda request: given
-        reply = await shop.call("POST", "http://127.0.0.1:11/v1/messages", {"messages": []})
+        return await shop.call("POST", "http://127.0.0.1:11/v1/messages", {"messages": []})
+
+
+@pytest.mark.parametrize("kind", ["text/json", "text/event-stream"])
+@pytest.mark.parametrize("coding", ["gzip", "zstd", "unheard-of"])
+@pytest.mark.parametrize("step", [10, 1000])
+@virtual
+async def test_in_shadow_mode_a_reply_past_decoding_passes_as_it_came(kind, coding, step):
+    body = gzip.compress(json.dumps({"content": [{"type": "text", "text": "a" * 9000}]}).encode())
+    pieces = [body[at : at + step] for at in range(0, len(body), step)]
+    reply = await _in_shadow(kind, coding, pieces)
     assert (reply.body, reply.headers.get("Content-Encoding")) == (body, coding)
+
+
+PING = b'event: ping\ndata: {"type":"ping"}\n\n'
+
+
+@virtual
+async def test_a_long_stream_may_have_a_frame_for_each_event():
+    reply = await _in_shadow("text/event-stream", "gzip", [gzip.compress(PING)] * 1100, 10**6)
+    assert (reply.body, reply.headers.get("Content-Encoding")) == (PING * 1100, None)
+
+
+@virtual
+async def test_in_shadow_mode_a_stream_that_is_damaged_midway_does_not_look_whole(monkeypatch):
+    heard = []
+    monkeypatch.setattr(Agent, "abort", lambda agent: heard.append("abort"))
+    monkeypatch.setattr(Agent, "end", lambda agent, piece: heard.append("end"))
+    reply = await _in_shadow("text/event-stream", "gzip", [gzip.compress(PING), b"damaged"])
+    assert (reply.body, heard) == (PING, ["abort"])
 
 
 async def _pieces(shop, form):

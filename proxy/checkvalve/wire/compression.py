@@ -18,7 +18,7 @@ else:
 
 # Brotli before 1.2 has no output limit; a step this short cannot grow past some tens of megabytes.
 _BROTLI_STEP = 16
-_MOST_FRAMES = 1000  # each one copies the rest of the body
+_MOST_FRAMES = 1000  # in one piece, as each one copies the rest of it
 
 
 def too_large(limit: int) -> TooLarge:
@@ -64,7 +64,7 @@ class _Decoder:
         return self._frame is None
 
     def feed(self, data: bytes, most: int) -> bytes:
-        out = bytearray()
+        out, self._frames = bytearray(), 0
         try:
             while data and len(out) < most:
                 self._frame = self._frame or self._begin(data)

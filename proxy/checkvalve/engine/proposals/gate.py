@@ -25,6 +25,7 @@ from checkvalve.engine.send.relay import refusal_reply
 from checkvalve.engine.stages import Matched
 from checkvalve.engine.state.records import Record
 from checkvalve.wire import dialects
+from checkvalve.wire.compression import encodings
 from checkvalve.wire.transcripts.editing.drafts import Draft
 from checkvalve.wire.transcripts.formats import brings_unread_calls, format_of
 
@@ -81,7 +82,9 @@ class Gate(Observed):
         self._matched, self._record, self._is_enforced = matched, record, is_enforced
         self._head: Reply | None = None  # None for an error, which passes as it is
         self._draft: Draft | None = None
-        self._given: Reply | None = None  # in shadow mode, the head of a reply that is no stream
+        # In shadow mode, the head of a reply that may yet have to pass as it came: one that is no
+        # stream, or a compressed stream until an event of it has been read.
+        self._given: Reply | None = None
         self._pieces: list[bytes] = []  # and its body, as it came
         self._has_begun = self._is_over = self._is_unjudged = False
         self._pulse: asyncio.Task[None] | None = None
@@ -89,14 +92,14 @@ class Gate(Observed):
     async def send(self, reply: Reply) -> bool:
         if not self._open(reply):
             return await super().send(reply)
-        if self._head and self._draft and self._draft.is_stream:
+        if self._head and self._draft and self._draft.is_stream and not self._given:
             await self._begin(self._head)
         return await self.end(reply.body)
 
     async def begin(self, head: Reply) -> None:
         if not self._open(head):
             await super().begin(head)
-        elif self._head and self._draft and self._draft.is_stream:
+        elif self._head and self._draft and self._draft.is_stream and not self._given:
             await self._begin(self._head)
 
     async def _begin(self, head: Reply) -> None:
@@ -111,7 +114,8 @@ class Gate(Observed):
             for name in _OF_THE_BYTES:
                 self._head.headers.popall(name, None)
             self._draft = Draft(self._asked.form, head.headers, self._ctx.bounds)
-            self._given = None if self._is_enforced or self._draft.is_stream else head
+            is_plain_stream = self._draft.is_stream and not encodings(head.headers)
+            self._given = None if self._is_enforced or is_plain_stream else head
             self._pieces = []
         return self._head is not None
 
@@ -121,7 +125,7 @@ class Gate(Observed):
         if self._is_over:
             return False
         if self._is_unjudged:
-            return await super().write(draft.decode(piece))
+            return await self._pass_unjudged(draft, piece, is_last=False)
         self._pieces += [piece] if self._given else []
         try:
             return await self._pass(draft, draft.feed(piece))
@@ -129,9 +133,24 @@ class Gate(Observed):
             return await self._give_up(self._head, draft, error, is_last=False)
 
     async def _pass(self, draft: Draft, passing: bytes) -> bool:
+        if self._head and self._given and (passing or draft.is_keeping):
+            self._given, self._pieces = None, []
+            await self._begin(self._head)
         if draft.is_keeping and not self._pulse:
             self._pulse = asyncio.create_task(self._keep_alive(draft))
         return await super().write(passing) if passing else self.connected
+
+    async def _pass_unjudged(self, draft: Draft, piece: bytes, *, is_last: bool) -> bool:
+        with contextlib.suppress(Unreadable):
+            draft.keep(piece)
+        rest = bytes(draft.kept)
+        draft.kept.clear()
+        if not draft.is_undecodable:
+            return await (super().end if is_last else super().write)(rest)
+        await super().write(rest)
+        self.abort()  # as the agent's own decoder would fail here; an end would make it look whole
+        self._is_over = True
+        return False
 
     async def _keep_alive(self, draft: Draft) -> None:
         waited = 0.0
@@ -153,7 +172,7 @@ class Gate(Observed):
         if not ((head := self._head) and (draft := self._draft)):
             return await super().end(piece)
         if self._is_over or self._is_unjudged:
-            return not self._is_over and await super().end(draft.decode(piece))
+            return not self._is_over and await self._pass_unjudged(draft, piece, is_last=True)
         rulings: list[Ruling] = []
         self._pieces += [piece] if self._given else []
         try:
@@ -208,7 +227,7 @@ class Gate(Observed):
             return await super().write(body)
         if not self._is_enforced:
             self._is_unjudged = True
-            return await (super().end if is_last else super().write)(bytes(draft.kept))
+            return await self._pass_unjudged(draft, b"", is_last=is_last)
         self._is_over, refusal = True, Refusal(Verdict.UNVERIFIED, reason)
         if self._has_begun:
             text = dialects.message(refusal, record.id)

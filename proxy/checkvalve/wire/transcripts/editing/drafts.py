@@ -41,7 +41,8 @@ class Draft:
         self.editor = _EDITORS[type(form)]()
         self.is_stream = media_type(headers) == "text/event-stream"
         self.kept = bytearray()  # all that has come and has not been given on
-        self.decode = stream_decoder(headers, bounds.size + 1)
+        self.is_undecodable = False
+        self._decode = stream_decoder(headers, bounds.size + 1)
         self._form, self._bounds = form, bounds
         self._reader = form.reader()
         self._read = self._searched = 0  # of `kept`
@@ -57,9 +58,17 @@ class Draft:
     def is_keeping(self) -> bool:
         return bool(self._tail)
 
+    def keep(self, piece: bytes) -> None:
+        """Adds it to `kept`, unread."""
+        try:
+            self.kept += self._decode(piece)
+        except Unreadable:
+            self.is_undecodable = True
+            raise
+
     def feed(self, piece: bytes) -> bytes:
         """Gives what may pass at once: the whole events before the first with a tool call."""
-        self.kept += self.decode(piece)
+        self.keep(piece)
         too_large = f"It is larger than {self._bounds.size} bytes; --max-body raises that."
         require(len(self.kept) <= self._bounds.size, too_large)
         passing = 0
