@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from aiohttp.typedefs import Handler
 
     from checkvalve.node import Node
-    from checkvalve.policy.model import Policy
+    from checkvalve.policy.model import Api, Policy
     from checkvalve.server.admin.api import Admin
 
 Ready = Callable[[dict[str, Any]], None]
@@ -215,14 +215,7 @@ class _Server:
             "policy": policy.hash,
             "policy_loaded_at": reloader.loaded_at,
             "reload_error": reloader.problem or None,
-            "apis": {
-                a.name: ["stdio"]
-                if a.is_stdio
-                else ["model"]
-                if a.is_model
-                else list(map(str, a.upstreams))
-                for a in apis
-            },
+            "apis": {api.name: _upstreams_of(api) for api in apis},
             "stdio": {api.name: api.commands for api in apis if api.is_stdio},
             # What `run --confine` keeps its command from changing, and from reading.
             "policy_paths": list(map(os.path.abspath, [*files, *self._settings.policies])),
@@ -237,6 +230,13 @@ class _Server:
             "private_variables": policy.secret_variables,
             "options": self._settings.comparable(reloader.sources, self._ports),
         }
+
+
+def _upstreams_of(api: "Api") -> list[str]:
+    """As a policy writes them."""
+    if api.is_stdio:
+        return ["stdio"]
+    return ["model"] if api.is_model else list(map(str, api.upstreams))
 
 
 async def _stop_when_unused(admin: "Admin") -> None:

@@ -33,6 +33,17 @@ def option(flag: str, *names: str, **details: Any) -> Callable[[F], F]:
     return click.option(flag, *names, cls=_Option, envvar=variable, **details)
 
 
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Several options as one decorator. The help lists them in this order."""
+
+    def add_all(command: F) -> F:
+        for add in reversed(options):
+            command = add(command)
+        return command
+
+    return add_all
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -79,11 +90,15 @@ namespace_option = option(
     "--namespace", type=namespace_name, metavar="NAME", help="A separate set of keys in that Redis."
 )
 
-_SERVER_OPTIONS: list[Callable[[Any], Any]] = [
+policy_options = together(
     option(
         "--policies", multiple=True, type=click.Path(), help="A policy file or folder. Repeatable."
     ),
     option("--pack", "packs", multiple=True, metavar="NAME", help="A shipped policy. Repeatable."),
+)
+
+server_options = together(
+    policy_options,
     option(
         "--upstream",
         "upstreams",
@@ -180,13 +195,7 @@ _SERVER_OPTIONS: list[Callable[[Any], Any]] = [
     ),
     option("--log-format", type=click.Choice(["text", "json"]), help="Default: text."),
     option("--log-calls", is_flag=True, help="Log a line for each call."),
-]
-
-
-def server_options(command: F) -> F:
-    for add in reversed(_SERVER_OPTIONS):
-        command = add(command)
-    return command
+)
 
 
 def settings_from(options: dict[str, Any]) -> Settings:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def print_json(data: Any) -> None:
-    click.echo(json.dumps(data, indent=2).replace("\x7f", "\\u007f"))
+    click.echo(json.dumps(data, indent=2))
 
 
 def say(line: str, *, err: bool = False) -> None:

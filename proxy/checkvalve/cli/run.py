@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import click
 
 from checkvalve.admin_client import AdminClient, NoServer
-from checkvalve.cli.options import F, option, require_policies, server_options, settings_from
+from checkvalve.cli.options import option, require_policies, server_options, settings_from, together
 from checkvalve.cli.output import say
 from checkvalve.core.address import authority
 from checkvalve.core.call import DEFAULT_AGENT, Caller
@@ -34,7 +34,7 @@ _DOORS = ("proxy", "gateway")
 _LISTENING = {"host", *(f"{name}_port" for name in DEFAULT_PORTS)}
 
 
-_RUN_OPTIONS: list[Callable[[Any], Any]] = [
+run_options = together(
     option("--agent", default=DEFAULT_AGENT, metavar="NAME", help="The agent's name."),
     option("--run", "run_id", metavar="ID", help="The run's id. Default: a new one."),
     option("--label", "labels", multiple=True, metavar="K=V", help="For run.labels. Repeatable."),
@@ -64,13 +64,7 @@ _RUN_OPTIONS: list[Callable[[Any], Any]] = [
         help="With --confine: let it also write here. Repeatable.",
     ),
     server_options,
-]
-
-
-def run_options(command: F) -> F:
-    for add in reversed(_RUN_OPTIONS):
-        command = add(command)
-    return command
+)
 
 
 class Launch(NamedTuple):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from checkvalve.core.values import printable
+from checkvalve.launch.command import cannot_run
 from checkvalve.launch.environment import Steering
 from checkvalve.launch.stdio import wrap
 
@@ -57,5 +58,4 @@ def start_child(command: Sequence[str], steering: Steering) -> int:
     try:
         os.execvpe(command[0], list(command), env)
     except OSError as error:
-        print(f"checkvalve: cannot run {printable(command[0])}: {error.strerror}", file=sys.stderr)
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        return cannot_run(command[0], error)

@@ -40,12 +40,17 @@ def run_command(
             process.send_signal(number)
         status = process.wait()
     except OSError as error:
-        print(f"checkvalve: cannot run {printable(command[0])}: {error.strerror}", file=sys.stderr)
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        return cannot_run(command[0], error)
     finally:
         for stopped, handler in previous.items():
             signal.signal(stopped, handler)
     return 128 - status if status < 0 else status
+
+
+def cannot_run(program: str, error: OSError) -> int:
+    """Says so, and gives the status that a shell would."""
+    print(f"checkvalve: cannot run {printable(program)}: {error.strerror}", file=sys.stderr)
+    return 127 if isinstance(error, FileNotFoundError) else 126
 
 
 def _in_foreground() -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from checkvalve.cli.options import json_option, option
+from checkvalve.cli.options import json_option, option, policy_options, together
 from checkvalve.cli.output import print_json, show, text, unbroken
 from checkvalve.core.errors import Unreadable, UsageError
 from checkvalve.core.values import shown
@@ -81,7 +81,7 @@ def _after_caret(found: re.Match[str]) -> str:
 
 def _curl_options(command: Callable[..., None]) -> Callable[..., None]:
     many: dict[str, Any] = {"multiple": True, "hidden": True}
-    for add in [
+    return together(
         click.option("-X", "--request", "method", metavar="METHOD", help="As in curl."),
         click.option("-H", "--header", "headers", multiple=True, help="As in curl."),
         click.option(
@@ -112,15 +112,12 @@ def _curl_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option(*_IDLE_FLAGS.split(), "idle", is_flag=True, expose_value=False, **many),
         click.option(*_IDLE_OPTIONS.split(), "unused", expose_value=False, **many),
-    ][::-1]:
-        command = add(command)
-    return command
+    )(command)
 
 
 @click.command(cls=_CurlCommand)
 @click.argument("words", nargs=-1, metavar="CALL")
-@option("--policies", multiple=True, type=click.Path(), help="A policy file or folder. Repeatable.")
-@option("--pack", "packs", multiple=True, metavar="NAME", help="A shipped policy. Repeatable.")
+@policy_options
 @_curl_options
 @click.option("--agent", metavar="NAME", help="The agent that calls.")
 @click.option("--run", metavar="ID", help="Its run.")

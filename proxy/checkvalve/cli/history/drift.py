@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from checkvalve.cli.history.log import moment, selected_events, selection_options
+from checkvalve.cli.history.selection import moment, selected_events, selection_options
 from checkvalve.cli.options import json_option
 from checkvalve.cli.output import print_json, say, show_table
 from checkvalve.core.errors import UsageError

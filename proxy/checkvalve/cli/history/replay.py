@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from checkvalve.cli.history.log import selected_events, selection_options
-from checkvalve.cli.options import json_option, option
+from checkvalve.cli.history.selection import selected_events, selection_options
+from checkvalve.cli.options import json_option, policy_options
 from checkvalve.cli.output import say, show_table
 from checkvalve.core.errors import UsageError
 from checkvalve.core.values import printable
 from checkvalve.policy.sources import read_sources
 
 if TYPE_CHECKING:
-    from checkvalve.history.replay import Change, Summary
+    from checkvalve.eventlog.events import CallEvent
+    from checkvalve.history.replay import Change, Replay, Summary
 
 
 class _AnyVariable(dict[str, str]):
@@ -28,8 +29,7 @@ class _AnyVariable(dict[str, str]):
 
 
 @click.command()
-@option("--policies", multiple=True, type=click.Path(), help="A policy file or folder. Repeatable.")
-@option("--pack", "packs", multiple=True, metavar="NAME", help="A shipped policy. Repeatable.")
+@policy_options
 @selection_options
 @json_option
 def replay(
@@ -52,30 +52,30 @@ def replay(
         open_log(redis, namespace) as log,
         contextlib.closing(selected_events(log, log.calls, "Replaying", selection)) as events,
     ):
-        opening = (_write_json if as_json else _write_lines)(again.changes(events))
-    summary = again.summary()
-    if as_json:
-        click.echo(f"{opening}], {_json(summary)[1:]}")
-    else:
-        _tell(summary)
+        if as_json:
+            _write_json(again, events)
+            return
+        _write_lines(again.changes(events))
+    _tell(again.summary())
 
 
 def _json(data: object) -> str:
     from checkvalve.core.codec import plain
 
-    return json.dumps(plain(data)).replace("\x7f", "\\u007f")
+    return json.dumps(plain(data))
 
 
-def _write_json(changes: Iterator["Change"]) -> str:
-    """One object, written as it comes. Returns what of its start is still to be written."""
-    start = before = '{"changes": ['
-    for change in changes:
-        sys.stdout.write(f"{before}\n{_json(change)}")
-        before = ","
-    return start if before == start else "\n"
+def _write_json(again: "Replay", events: Iterator["CallEvent"]) -> None:
+    """One object: the changes as they come, and then the summary's fields."""
+    start, has_begun = '{"changes": [', False  # an error before the first change prints no JSON
+    for change in again.changes(events):
+        sys.stdout.write(f"{',' if has_begun else start}\n{_json(change)}")
+        has_begun = True
+    fields = _json(again.summary()).removeprefix("{")
+    click.echo(f"\n], {fields}" if has_begun else f"{start}], {fields}")
 
 
-def _write_lines(changes: Iterator["Change"]) -> str:
+def _write_lines(changes: Iterator["Change"]) -> None:
     from checkvalve.history.words import clipped, clock, day, what
 
     for change in changes:
@@ -86,7 +86,6 @@ def _write_lines(changes: Iterator["Change"]) -> str:
             f"    {change.was} -> {change.now}  {clipped(cause, 300)}",
         ):
             sys.stdout.write(printable(line) + "\n")
-    return ""
 
 
 def _tell(summary: "Summary") -> None:

@@ -4,7 +4,7 @@ import shutil
 
 import click
 
-from checkvalve.cli.history.log import redis_option
+from checkvalve.cli.history.selection import redis_option
 from checkvalve.cli.options import json_option, namespace_option
 from checkvalve.cli.output import print_json
 from checkvalve.core.errors import UsageError

@@ -12,19 +12,15 @@ def decide(client: AdminClient, call_id: str, verb: str, **body: str) -> Item:
     return item
 
 
+def asked_for(item: Item) -> str:
+    """Such as `refund ch_1 500`."""
+    what = item["action"] or item["operation"] or item["method"]
+    return " ".join(filter(None, [what, item["subject"], item["amount"]]))
+
+
 def in_short(item: Item) -> str:
     """Who asks for what, for a confirmation."""
-    what = " ".join(
-        filter(
-            None,
-            [
-                item["action"] or item["operation"] or item["method"],
-                item["subject"],
-                item["amount"],
-            ],
-        )
-    )
-    return f"{what} by {item['agent']}"
+    return f"{asked_for(item)} by {item['agent']}"
 
 
 def decision_lines(item: Item) -> list[str]:

@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from checkvalve.admin_client import AdminClient
-from checkvalve.cli.history.log import moment
+from checkvalve.cli.history.selection import moment
 from checkvalve.cli.options import json_option
 from checkvalve.cli.output import print_json, say, show_table
-from checkvalve.cli.queue.decisions import decision_lines
+from checkvalve.cli.queue.decisions import asked_for, decision_lines
 from checkvalve.cli.queue.items import Item, filter_options, is_filtered, query_of
 
 _KINDS = ["approved", "denied", "expired", "resolved", "waived"]
@@ -43,7 +43,6 @@ def history(limit: int, as_json: bool, **filters: Any) -> None:
 
 
 def _row(item: Item) -> list[str]:
-    what = item["action"] or item["operation"] or item["method"]
     ending = (
         item["verdict"] or item["state"],
         item["status"],
@@ -54,7 +53,7 @@ def _row(item: Item) -> list[str]:
         time.strftime("%Y-%m-%d %H:%M", time.gmtime(item["decisions"][-1]["at"])),
         item["id"],
         item["agent"],
-        " ".join(filter(None, [what, item["subject"], item["amount"]])),
+        asked_for(item),
         "; ".join(decision_lines(item)),
         " ".join(map(str, filter(None, ending))),
     ]

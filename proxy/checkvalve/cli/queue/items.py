@@ -10,7 +10,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from checkvalve.admin_client import AdminClient
-from checkvalve.cli.options import F
+from checkvalve.cli.options import together
 from checkvalve.core.errors import CheckvalveError, UsageError
 from checkvalve.core.values import printable
 
@@ -20,7 +20,8 @@ Filters = dict[str, Any]  # by option: None, text, or a tuple of texts
 _WHOLE_ID = re.compile(r"[a-z]_[0-9a-f]{16}")
 _LISTED = 5
 
-_FILTERS = [
+
+filter_options = together(
     click.option("--kind", type=click.Choice(["hold", "unknown", "deadline"])),
     click.option("--agent", metavar="NAME", help="Only this agent's."),
     click.option("--run", metavar="RUN", help="Only this run's, and its children's."),
@@ -29,13 +30,7 @@ _FILTERS = [
     click.option("--label", multiple=True, metavar="K=V", help="Only runs with this label."),
     click.option("--arg", multiple=True, metavar="K=V", help="Only calls with this argument."),
     click.option("--search", metavar="TEXT", help="Only items with all of these whole words."),
-]
-
-
-def filter_options(command: F) -> F:
-    for add in reversed(_FILTERS):
-        command = add(command)
-    return command
+)
 
 
 def is_filtered(filters: Filters) -> bool:

@@ -62,7 +62,7 @@ def _print_changes(filters: Filters, as_json: bool) -> None:
         if isinstance(look, str):
             say(f"checkvalve: {look}", err=True)
         elif as_json:
-            click.echo(json.dumps(look).replace("\x7f", "\\u007f"))
+            click.echo(json.dumps(look))
         else:
             show(item_list(look, filters))
             say("")

@@ -37,7 +37,7 @@ class Conduct:
     refusals: int = 0
     holds: int = 0
     amounts: dict[str, "array[float]"] = field(default_factory=dict)
-    unsuccessful: set[int] = field(default_factory=set)  # requests whose last try was
+    unsuccessful: set[int] = field(default_factory=set)  # requests whose last try failed
 
     @property
     def calls(self) -> int:

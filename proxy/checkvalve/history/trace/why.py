@@ -242,9 +242,8 @@ def _rules(call: CallView) -> list[str]:
 def _values_named(source: str, scope: dict[str, Any]) -> dict[str, Any]:
     values = {}
     for chain in cel_text.chains(cel_text.reads(source, scope)):
-        names = [
-            ".".join(chain[:size]) for size in range(len(chain), 1, -1)
-        ]  # a part may be masked
+        # The longest first. A masked field has nothing below it, so a shorter name may be all.
+        names = [".".join(chain[:size]) for size in range(len(chain), 1, -1)]
         if name := next((name for name in names if dig(scope, name) is not ABSENT), None):
             values[name] = dig(scope, name)
     return values

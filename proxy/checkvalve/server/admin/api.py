@@ -74,7 +74,7 @@ class Admin:
             [
                 web.get("/healthz", self._healthz),
                 web.get("/readyz", self._readyz),
-                web.get("/v1/openapi.json", self._describe),
+                web.get("/v1/openapi.json", self._openapi),
                 web.get("/v1/server", self._server),
                 web.post("/v1/server/attach", self._attach),
                 web.post("/v1/server/release", self._release),
@@ -124,7 +124,7 @@ class Admin:
             {"ok": not problem, "reason": problem}, status=503 if problem else 200
         )
 
-    async def _describe(self, request: web.Request) -> web.Response:
+    async def _openapi(self, request: web.Request) -> web.Response:
         return web.json_response(await asyncio.to_thread(_description))
 
     async def _server(self, request: web.Request) -> web.Response:
