@@ -8,6 +8,7 @@ import uuid
 import pytest
 from aiohttp import web
 
+from checkvalve.engine.context import Context
 from checkvalve.engine.guards import duplicates
 from checkvalve.engine.request import identity
 from checkvalve.policy.loader import load
@@ -16,7 +17,7 @@ from checkvalve.wire import credentials
 from tests.support.in_process import LocalProxy
 from tests.support.proxy import call_id, hang_up, message, verdict
 from tests.support.stores import events
-from tests.support.waiting import until
+from tests.support.waiting import sleep, until
 
 POLICY = """
 holds: {wait: 0s}
@@ -314,3 +315,15 @@ def test_another_host_vouches_only_for_its_own_jwts(world, local_api, is_issuer,
         proxy.agent(key=jwt("ann", iss=issuer)).post("/orders", json={"n": 1})
         token = proxy.agent().post("/other/oauth/token", data=CLIENT).json()["access_token"]
         assert verdict(proxy.agent(key=token).post("/orders", json={"n": 1})) == expected
+
+
+def test_a_token_in_use_stays_accepted_past_the_retention(world, local_api, monkeypatch):
+    monkeypatch.setattr(Context, "keep", 60)
+    local_api.records["/docs/1"] = {"title": "a"}
+    with LocalProxy(world, local_api, POLICY) as proxy:
+        refreshed = proxy.agent(key=jwt("ann"))
+        for _ in range(3):
+            refreshed.get("/docs/1")
+            sleep(40)
+        proxy.agent(key=jwt("ann")).post("/orders", json={"n": 1})
+        assert verdict(refreshed.post("/orders", json={"n": 1})) == "replayed"

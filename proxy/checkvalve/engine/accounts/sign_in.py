@@ -17,8 +17,8 @@ from checkvalve.wire.protocols import oauth
 _MOST_NOTED = 10_000
 
 
-class _Noted(set[str]):
-    """The credentials that this process has stored as accepted."""
+class _Noted(dict[str, float]):
+    """When this process last stored each credential as accepted."""
 
 
 def accepted_key(matched: Matched) -> str:
@@ -98,11 +98,11 @@ async def _settle(ctx: Context, sent: Committed, result: Result) -> None:
     # Any other request may go to a public path, which answers whatever token it is given.
     has_read = any(belief.watched is not None for belief in result.seen.values())
     if has_read or (sent.is_write and sent.is_tracked and result.state is State.APPLIED):
-        noted, key = ctx.local(_Noted), accepted_key(sent)
-        if key not in noted:
+        noted, key, now = ctx.local(_Noted), accepted_key(sent), sent.call.time
+        if key not in noted or now - noted[key] > ctx.keep / 2:  # renewed before it expires
             if len(noted) >= _MOST_NOTED:
                 noted.clear()
-            noted.add(key)
+            noted[key] = now
             result.ops.append(Put(key, b"", ctx.keep))
 
 
