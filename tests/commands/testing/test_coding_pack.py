@@ -5,20 +5,20 @@ from checkvalve.policy.sources import packs
 TESTS = """
 tests:
   inside and outside:
-    - {call: tool Bash, args: {command: rm -rf /work/shop/build dist}}
-    - {call: tool Bash, args: {command: "cd /work/shop && find . -name '*.o' -delete"}}
-    - {call: tool Write, args: {file_path: /work/shop/a.py, content: ""}}
-    - {call: tool Bash, args: {command: rm -rf /work/shop}, expect: held}
-    - {call: tool Bash, args: {command: rm -rf /work/shop-old/a}, expect: held}
-    - {call: tool exec_command, args: {cmd: rm -rf a, workdir: /work/blog}, expect: held}
-    - {call: tool Write, args: {file_path: /work/shop/../blog/a.py, content: ""}, expect: held}
+    - {call: tool Bash, args: {command: rm -rf /projects/shop/build dist}}
+    - {call: tool Bash, args: {command: "cd /projects/shop && find . -name '*.o' -delete"}}
+    - {call: tool Write, args: {file_path: /projects/shop/a.py, content: ""}}
+    - {call: tool Bash, args: {command: rm -rf /projects/shop}, expect: held}
+    - {call: tool Bash, args: {command: rm -rf /projects/shop-old/a}, expect: held}
+    - {call: tool exec_command, args: {cmd: rm -rf a, workdir: /projects/blog}, expect: held}
+    - {call: tool Write, args: {file_path: /projects/shop/../blog/a.py, content: ""}, expect: held}
 """
 
 
 def test_absolute_paths_are_judged_by_the_folders(command, write):
     write(
         "p/coding.yaml",
-        packs()["coding"].read_text().replace("folders: []", "folders: [/work/shop]"),
+        packs()["coding"].read_text().replace("folders: []", "folders: [/projects/shop]"),
     )
     write("p/coding.test.yaml", TESTS)
     result = command("test", "p")
