@@ -18,7 +18,7 @@ from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import Ledger
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.policy.undoing import Snapshot
-from checkvalve.store.base import Charge, Expect
+from checkvalve.store.base import Charge, Expect, Put
 from tests.faults.simulation import limits, rollback, workflow
 from tests.faults.simulation.backends import STORES, open_backend
 from tests.faults.simulation.faults import AIMS, BY_ROLLBACK, VARIED, name_of, with_extras
@@ -75,6 +75,36 @@ def test_they_hold_when_the_read_after_a_write_trails(backends, monkeypatch, sto
     played = [run_schedule(seed, backends[store]) for seed in range(count)]
     assert [(o.seed, o.broken, o.why) for o in played if o.broken] == []
     assert trailed
+
+
+# Each ends while a lock lingers: the read after the write is slow, or its process has crashed.
+SLOW_READ = [1000001053, 1000002485]
+CRASH = [1000001345, 1000001107, 1000001300, 1000001464, 1000002424, 1000002977]
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_a_lingering_lock_ends(backends, store):
+    played = [run_schedule(seed, backends[store]) for seed in SLOW_READ + CRASH]
+    assert [(o.seed, o.broken, o.why) for o in played if o.broken] == []
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_a_lingering_lock_that_is_not_given_up_is_caught(backends, monkeypatch, store):
+    monkeypatch.setattr(beliefs, "finish_trailing", lambda *_: asyncio.sleep(0))
+    assert run_schedule(SLOW_READ[0], backends[store]).why.endswith("was left behind")
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_a_lingering_lock_that_never_expires_is_caught(backends, monkeypatch, store):
+    real = backends[store].store
+    commit = real.commit
+
+    def lasting(op):
+        is_lock = type(op) is Put and op.key.startswith(keys.lock(""))
+        return op._replace(ttl=None) if is_lock else op
+
+    monkeypatch.setattr(real, "commit", lambda ops: commit(list(map(lasting, ops))))
+    assert run_schedule(CRASH[0], backends[store]).why.endswith("was left behind")
 
 
 def test_every_transition_is_reached(outcomes):

@@ -30,10 +30,19 @@ class _Sqlite(_OnVirtualTime, SqliteStore):
         self._writer.execute("PRAGMA synchronous = OFF")
         self._writer.executescript("DELETE FROM entries; DELETE FROM members; DELETE FROM log;")
 
+    async def age(self, key, seconds):
+        pass  # its keys expire on the virtual clock
+
 
 class _Redis(_OnVirtualTime, RedisStore):
     async def wipe(self):
         await self._batcher.submit(("FLUSHDB",))
+
+    async def age(self, key, seconds):
+        """Redis expires keys on the real clock. A key with no time to live is left as it is."""
+        name = f"{self._prefix}k:{key}"
+        if (left := await self._batcher.submit(("PTTL", name))) >= 0:
+            await self._batcher.submit(("PEXPIRE", name, left - int(seconds * 1000)))
 
 
 class Backend:

@@ -8,7 +8,8 @@ import math
 
 from checkvalve.core.errors import StoreError
 from checkvalve.core.lifecycle import OPEN, State
-from checkvalve.store.base import ASIDE, Append, Conflict, Index, Put, Store, version_of
+from checkvalve.engine.state import keys
+from checkvalve.store.base import ASIDE, Append, Conflict, Delete, Index, Put, Store, version_of
 from tests.faults.simulation.backends import RETENTION
 from tests.faults.simulation.clock import EPOCH
 from tests.faults.simulation.faults import CLAIM, name_of
@@ -26,6 +27,7 @@ class SharedStore:
         self.keys = {}  # all that were ever put
         self.indexes = {}  # all that were ever used
         self.waiters = {}
+        self._lingering = {}  # the locks with a time to live: (process, since, ttl)
         self._lowest = {}  # by index: the real store's lowest score, while that cannot change
 
     def moves(self, ops):
@@ -40,6 +42,10 @@ class SharedStore:
         world, moves = self._world, list(self.moves(ops))
         version = self.backend.run(self.real.commit(ops))
         for op in ops:
+            if type(op) in (Put, Delete) and op.key.startswith(keys.lock("")):
+                self._lingering.pop(op.key, None)
+                if type(op) is Put and op.ttl:
+                    self._lingering[op.key] = process, world.loop.time(), op.ttl
             if type(op) is Index:
                 self.indexes[op.name] = None
                 self._lowest.pop(op.name, None)
@@ -58,6 +64,19 @@ class SharedStore:
             world.audit.after_move(call, place)
             world.faults.strike(process, place, "after")
         return version
+
+    def awaits_lock(self):
+        """A dead process's lingering lock must expire. A live one must give it up itself."""
+        now = self._world.loop.time()
+        return any(
+            now <= since + ttl if process.dead else process.is_busy
+            for process, since, ttl in self._lingering.values()
+        )
+
+    def age_locks_of_the_dead(self):
+        for key, (process, since, _) in self._lingering.items():
+            if process.dead:
+                self.backend.run(self.real.age(key, self._world.loop.time() - since))
 
     def _note(self, event):
         history, call, at = self._world.history, event["call"], event["at"] - EPOCH

@@ -67,6 +67,11 @@ class Replica(Process):
         start = Recovery(self.engine).start
         world.loop.call_later(world.rng.random(), start, context=self.context())
 
+    @property
+    def is_busy(self):
+        """With work that a clean stop would wait for, such as the read after a write."""
+        return any(self.engine.context.background._tasks.values())
+
     async def serve(self, work, patience):
         """Runs work in this process. The caller leaves if it dies or takes too long."""
         task = self._world.spawn(work, self.context())
@@ -146,7 +151,7 @@ class World:
         quiet = 0
         while quiet < 2:
             await asyncio.sleep(3)
-            quiet = quiet + 1 if self._is_quiet() else 0
+            quiet = quiet + 1 if self._is_quiet() and not self.store.awaits_lock() else 0
 
     def _is_quiet(self):
         return (
@@ -169,6 +174,7 @@ class World:
         try:
             loop.run_while(lambda: not (self._over or play.done()) and loop.time() < _DEADLINE)
             if not self._over:
+                self.store.age_locks_of_the_dead()
                 self.audit.at_end()
             if not play.done():
                 self.fail(STUCK, "an agent never got a definite answer")
