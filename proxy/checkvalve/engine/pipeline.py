@@ -16,6 +16,7 @@ from checkvalve.core.ids import new_id
 from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine import shadow
+from checkvalve.engine.accounts import lookalikes
 from checkvalve.engine.context import Context
 from checkvalve.engine.conversations.outcomes import Reporter
 from checkvalve.engine.conversations.strictest import strictest
@@ -95,6 +96,12 @@ async def _serve(ctx: Context, matched: Matched, claim: Claim, client: Client) -
         if claim.is_tracked and not stop:
             try:
                 earlier = await duplicates.find(ctx, matched, claim)
+                if not (earlier or client.connected):
+                    # The request may have lain unread while this process was stalled.
+                    asked_at = claim.record.created_at - duplicates.QUICK_REPEAT
+                    claim.doubts = await lookalikes.doubts_after_waiting(
+                        ctx, matched, asked_at, claim.doubts
+                    )
             except (Refusal, StoreError) as error:
                 stop = error
         if earlier and not (stop := shadow.instead_of(matched, earlier)):

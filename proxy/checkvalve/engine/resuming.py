@@ -4,6 +4,7 @@ from checkvalve.core.lifecycle import State
 from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine import pipeline
+from checkvalve.engine.accounts import lookalikes
 from checkvalve.engine.context import Context
 from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.evaluate import screen
@@ -53,4 +54,6 @@ async def _claim_again(ctx: Context, claim: Claim) -> Matched:
         tx.record.claims = [*claim.record.claims, matched.call.fingerprint]
         await claim.save(tx)
     claim.expects = []
+    asked_at = claim.record.created_at
+    claim.doubts = await lookalikes.doubts_after_waiting(ctx, matched, asked_at, claim.doubts)
     return await readdressed(ctx, matched)

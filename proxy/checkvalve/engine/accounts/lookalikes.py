@@ -16,6 +16,7 @@ from typing import NamedTuple
 from checkvalve.core import codec
 from checkvalve.core.ids import digest
 from checkvalve.core.lifecycle import LOCKING, OPEN, OWNED, State
+from checkvalve.core.verdicts import Finding
 from checkvalve.engine.accounts.sign_in import accepted_key, vouched_key
 from checkvalve.engine.context import Context
 from checkvalve.engine.stages import Matched, Repeat
@@ -105,6 +106,29 @@ async def await_flight(ctx: Context, found: Found, since: float) -> bool:
             await asyncio.sleep(_DELIVERY_TAKES / 10)
             return True
     return False
+
+
+async def doubts_after_waiting(
+    ctx: Context, matched: Matched, asked_at: float, known: list[Finding]
+) -> list[Finding]:
+    """For a call that was held, or whose agent has left: that agent may have asked again.
+
+    So an equal call that has taken effect since is a doubt, even if its reply was delivered.
+    """
+    names, since = keys_of(matched), ctx.store.now()
+    if not names or matched.call.shadow:
+        return known
+    while True:
+        stored = dict(zip(names, await ctx.store.read(list(names)), strict=True))
+        found = await find(ctx, matched, stored, "")
+        if not await await_flight(ctx, found, since):
+            break
+    doubts = {each.id: each for each in known}
+    for record, _, _, other_claim in found.others:
+        overtook = record.state is State.APPLIED and record.settled_at > asked_at
+        if not other_claim and (overtook or record.state in LOCKING):
+            doubts[_DOUBT + record.id] = doubt(record)
+    return list(doubts.values())
 
 
 async def is_accepted(ctx: Context, matched: Matched) -> bool:

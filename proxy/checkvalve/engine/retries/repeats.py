@@ -168,19 +168,23 @@ class _Follower:
             return None
         tx = claim.begin()
         tx.move(State.CLAIMED)
-        claim.doubts = self.claim.doubts
+        matched = self.matched.as_earlier(record)
         # A credential that has tried this approval in vain must not lead to the reply.
         first = record.claims[:2]
         new = [name for name in self.claim.record.claims if name not in first]
         tx.record.claims = [*first, *dict.fromkeys(new)]
         try:
             await claim.save(tx)
+            # Only now, so that of two equal calls at least one sees the other's claim.
+            claim.doubts = await lookalikes.doubts_after_waiting(
+                self.ctx, matched, record.created_at, self.claim.doubts
+            )
         except Conflict:
             return None
         except StoreError as outage:
             await withdraw(self.ctx, claim.record, outage)
             return _refused(Verdict.UNAVAILABLE, record, "Checkvalve's store is down.")
-        ending = await self.attempt(self.ctx, self.matched.as_earlier(record), claim, self.client)
+        ending = await self.attempt(self.ctx, matched, claim, self.client)
         return None if claim.record.state is State.HELD else ending
 
     async def _resend(self, record: Record) -> Ending | None:
