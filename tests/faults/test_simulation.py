@@ -149,7 +149,7 @@ def test_they_hold_for_mcp_graphql_streams_and_changing_tokens(backends, store, 
     assert [(o.seed, o.broken, o.why) for o in played if o.broken] == []
 
 
-@pytest.mark.parametrize("seed", [526, 691, 1233, 1819, 1984, 2154, 2577, 2836])
+@pytest.mark.parametrize("seed", [526, 691, 1233, 1819, 1984, 2154, 2577, 2836, 4954])
 def test_a_call_that_waited_does_not_repeat_its_retry_under_a_new_token(backends, seed):
     outcome = run_schedule(VARIED + seed, backends["sqlite"])
     assert not outcome.broken, outcome.why

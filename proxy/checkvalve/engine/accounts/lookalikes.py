@@ -90,6 +90,8 @@ async def find(
                 is_apart = differs or (own.is_issued and it.is_issued and not same)
                 same_key = bool(key) and it.key == key and not is_apart
                 found.others.append(Lookalike(record, same, same_key, differs))
+                if record.state in (State.HELD, State.APPROVED):  # its release changes no list
+                    found.ops.append(Expect(keys.call(record.id), record.version))
         found.ops.extend([Expect(name, version_of(entry)), Put(name, codec.encode(kept), ctx.keep)])
     return found
 
