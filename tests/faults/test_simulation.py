@@ -155,6 +155,13 @@ def test_a_call_that_waited_does_not_repeat_its_retry_under_a_new_token(backends
     assert not outcome.broken, outcome.why
 
 
+@pytest.mark.parametrize("store", STORES)
+def test_a_resend_that_is_never_answered_can_be_failed_in_the_end(backends, store):
+    outcome = run_schedule(VARIED + 4915, backends[store])
+    assert not outcome.broken, outcome.why
+    assert any(at > 600 and "unknown -> failed" in words for at, words in outcome.steps)
+
+
 def without_lookalikes(monkeypatch):
     monkeypatch.setattr(lookalikes, "keys_of", lambda _: [])
 

@@ -17,6 +17,8 @@ from checkvalve.core.lifecycle import OPEN
 from checkvalve.engine.admin.review import Review
 from checkvalve.engine.build import Engine
 from checkvalve.engine.recovery import Recovery
+from checkvalve.engine.send.forward import _LATE_REPLY_WAIT
+from checkvalve.engine.state import keys
 from checkvalve.store.vault import Vault
 from tests.faults.simulation.actors import Agent, Reviewer, make_scripts, write_from_outside
 from tests.faults.simulation.audit import STUCK, Audit
@@ -169,10 +171,17 @@ class World:
         self.spawn(write_from_outside(self))
         return agents
 
+    def _is_overdue(self):
+        if (late := self.loop.time() - _DEADLINE) < 0:
+            return False
+        # No reviewer can fail a call while the reply to its resend is awaited.
+        was_awaited = any(key.startswith(keys.awaited("")) for key in self.store.keys)
+        return not was_awaited or late >= _LATE_REPLY_WAIT
+
     def run(self):
         play, loop = self.spawn(self._play(self._start_actors())), self.loop
         try:
-            loop.run_while(lambda: not (self._over or play.done()) and loop.time() < _DEADLINE)
+            loop.run_while(lambda: not (self._over or play.done() or self._is_overdue()))
             if not self._over:
                 self.store.age_locks_of_the_dead()
                 self.audit.at_end()
