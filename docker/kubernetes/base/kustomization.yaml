@@ -1,4 +1,4 @@
-# Checkvalve's replicas. You bring a Redis and two Secrets: see docs/kubernetes.md.
+# Checkvalve's replicas. You bring a Redis and two Secrets: see docs/containers.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [stateful-set.yaml, service.yaml, disruption-budget.yaml, network-policies.yaml]
