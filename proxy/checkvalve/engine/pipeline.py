@@ -97,10 +97,8 @@ async def _serve(ctx: Context, matched: Matched, claim: Claim, client: Client) -
             try:
                 earlier = await duplicates.find(ctx, matched, claim)
                 if not (earlier or client.connected):
-                    # The request may have lain unread while this process was stalled.
-                    asked_at = claim.record.created_at - duplicates.QUICK_REPEAT
                     claim.doubts = await lookalikes.doubts_after_waiting(
-                        ctx, matched, asked_at, claim.doubts
+                        ctx, matched, claim.record, claim.doubts
                     )
             except (Refusal, StoreError) as error:
                 stop = error

@@ -54,6 +54,5 @@ async def _claim_again(ctx: Context, claim: Claim) -> Matched:
         tx.record.claims = [*claim.record.claims, matched.call.fingerprint]
         await claim.save(tx)
     claim.expects = []
-    asked_at = claim.record.created_at
-    claim.doubts = await lookalikes.doubts_after_waiting(ctx, matched, asked_at, claim.doubts)
+    claim.doubts = await lookalikes.doubts_after_waiting(ctx, matched, claim.record, claim.doubts)
     return await readdressed(ctx, matched)

@@ -29,6 +29,7 @@ _DOUBT = "lookalike "  # and the earlier call's id, as a finding's id
 _PATIENCE = 5.0  # with a call in flight: once its agent has the reply, no doubt is left
 _DELIVERY_TAKES = 0.25  # to be stored, after the outcome
 _MOST_FINISHED = 16
+_MAY_LIE_UNREAD = 60.0  # a request, while this process is stalled
 
 
 class _Listed(NamedTuple):
@@ -111,7 +112,7 @@ async def await_flight(ctx: Context, found: Found, since: float) -> bool:
 
 
 async def doubts_after_waiting(
-    ctx: Context, matched: Matched, asked_at: float, known: list[Finding]
+    ctx: Context, matched: Matched, own: Record, known: list[Finding]
 ) -> list[Finding]:
     """For a call that was held, or whose agent has left: that agent may have asked again.
 
@@ -125,6 +126,8 @@ async def doubts_after_waiting(
         found = await find(ctx, matched, stored, "")
         if not await await_flight(ctx, found, since):
             break
+    # A reviewer has seen the doubts from its arrival. A hold behind an unknown call keeps none.
+    asked_at = own.created_at - (0.0 if own.approved else _MAY_LIE_UNREAD)
     doubts = {each.id: each for each in known}
     for record, _, _, other_claim in found.others:
         overtook = record.state is State.APPLIED and record.settled_at > asked_at

@@ -28,7 +28,7 @@ from checkvalve.policy.expressions import FAILURES
 from checkvalve.policy.model import DAY, Dedupe
 from checkvalve.store.base import Conflict, Entry, Op, Put, unchanged
 
-QUICK_REPEAT = 60.0
+_QUICK_REPEAT = 60.0
 
 
 def claims_of(matched: Matched) -> list[str]:
@@ -234,7 +234,7 @@ async def _is_repeat(ctx: Context, matched: Matched, claim: Claim, first: Record
         return True
     if rule is None:
         heard = [delivery for delivery in (to_anyone, to_this_run) if delivery]
-        is_recent = bool(heard) and now - heard[0].at < QUICK_REPEAT
+        is_recent = bool(heard) and now - heard[0].at < _QUICK_REPEAT
         return is_recent and not await _written_since(ctx, matched, first, heard)
     since_reply = now - (to_anyone.at if to_anyone else first.settled_at)
     if rule.retry and since_reply < rule.retry:  # also where a late reply puts it past the window

@@ -15,6 +15,7 @@ from checkvalve.core.verdicts import Refusal, Verdict
 from checkvalve.engine import kept
 from checkvalve.engine.accounts import lookalikes
 from checkvalve.engine.context import Context
+from checkvalve.engine.errors import refusal_for
 from checkvalve.engine.guards import duplicates, loops
 from checkvalve.engine.holds.lifecycle import BEHIND_POLL, approve, expire_if_due, is_clear
 from checkvalve.engine.ports import Client
@@ -177,13 +178,15 @@ class _Follower:
             await claim.save(tx)
             # Only now, so that of two equal calls at least one sees the other's claim.
             claim.doubts = await lookalikes.doubts_after_waiting(
-                self.ctx, matched, record.created_at, self.claim.doubts
+                self.ctx, matched, record, self.claim.doubts
             )
         except Conflict:
             return None
-        except StoreError as outage:
-            await withdraw(self.ctx, claim.record, outage)
-            return _refused(Verdict.UNAVAILABLE, record, "Checkvalve's store is down.")
+        except Exception as error:
+            refusal = refusal_for(error, matched.redactor)
+            await withdraw(self.ctx, claim.record, error)
+            self.ctx.ledger.disown(claim.record.owner)  # or its lease is renewed for ever
+            return _refused(refusal.verdict, record, refusal.reason)
         ending = await self.attempt(self.ctx, matched, claim, self.client)
         return None if claim.record.state is State.HELD else ending
 

@@ -1,0 +1,89 @@
+"""A call that has waited is not sent after its own retry under a new token."""
+
+import pytest
+
+from checkvalve.authoring.testing.bench import Agent
+from checkvalve.core.errors import StoreError
+from checkvalve.engine.accounts import lookalikes
+from tests.engine.test_accounts import bearer, jwt
+from tests.support.in_process import LocalProxy
+from tests.support.proxy import call_id, message, verdict
+from tests.support.waiting import sleep
+
+POLICY = """
+holds: {wait: 0s}
+resources:
+  doc: {read: "GET /docs/{id}", watch: [title]}
+actions:
+  ask: {match: POST /ask, rules: [{hold: true}]}
+  note: {match: "POST /docs/{id}/notes", state: {doc: doc(path.id)}}
+"""
+ON_RETRY = POLICY.replace("wait: 0s", "wait: 0s, release: retry")
+
+
+def overtake(proxy, agent, old, new):
+    """Gives the first call's id, once the second has taken effect and its reply was delivered."""
+    first, second = (call_id(agent.post("/ask", headers=token)) for token in (old, new))
+    proxy.decide("approve", second)
+    assert agent.post("/ask", headers=new).json() == {"effect": 1}
+    return first
+
+
+@pytest.mark.real
+def test_an_overtaken_call_needs_one_more_approval(api, agent, proxy):
+    first = overtake(proxy, agent, bearer(), bearer())
+    assert (proxy.decide("approve", first)["state"], len(api.effects)) == ("held", 1)
+    assert (proxy.decide("approve", first)["state"], len(api.effects)) == ("applied", 2)
+
+
+@pytest.mark.real
+def test_another_accounts_call_overtakes_nothing(api, agent, proxy):
+    first = overtake(proxy, agent, bearer(jwt("ann")), bearer(jwt("bob")))
+    assert (proxy.decide("approve", first)["state"], len(api.effects)) == ("applied", 2)
+
+
+def test_an_approval_that_waits_for_a_retry_is_overtaken_too(world, local_api):
+    with LocalProxy(world, local_api, ON_RETRY) as proxy:
+        agent, old = proxy.agent(run=None), bearer()
+        proxy.decide("approve", first := overtake(proxy, agent, old, bearer()))
+        assert "But for its credential" in message(agent.post("/ask", headers=old))
+        assert len(local_api.effects) == 1
+        proxy.decide("approve", first)
+        assert agent.post("/ask", headers=old).json() == {"effect": 2}
+
+
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_a_request_that_is_read_after_its_retry_is_held(world, local_api, local_proxy, is_behind):
+    agent, local_api.records["/docs/1"] = local_proxy.agent(), {"title": "a"}
+    late, gone = agent.build_request("POST", "/docs/1/notes", headers=bearer()), Agent()
+    assert verdict(agent.post("/docs/1/notes", headers=bearer())) == "allowed"
+    if is_behind:
+        local_api.fail_next(before=500)
+        unknown = call_id(agent.post("/docs/1/notes", json={"other": 1}))
+    gone.hang_up()
+    world.run(local_proxy._call(late, gone))
+    if is_behind:
+        local_proxy.decide("resolve", unknown, outcome="failed")
+    sleep(10)
+    assert (len(local_api.effects), len(local_proxy.queue(agent.run))) == (1, 1)
+
+
+@pytest.mark.parametrize("policy", [POLICY, ON_RETRY], ids=["send", "retry"])
+@pytest.mark.parametrize("error", [StoreError, ValueError])
+def test_an_approval_outlives_a_failed_look(world, local_api, monkeypatch, policy, error):
+    async def fail(*_):
+        raise error("unreadable")
+
+    with LocalProxy(world, local_api, policy) as proxy:
+        agent = proxy.agent()
+        held = call_id(agent.post("/ask"))
+        with monkeypatch.context() as broken:
+            broken.setattr(lookalikes, "doubts_after_waiting", fail)
+            proxy.decide("approve", held)
+            if policy is ON_RETRY:
+                assert verdict(agent.post("/ask")) == "unavailable"
+        proxy._logged.records.clear()  # the bug's traceback
+        assert local_api.effects == []
+        sleep(20)
+        assert not proxy.engine.context.ledger.has_calls
+        assert (agent.post("/ask").json(), len(local_api.effects)) == ({"effect": 1}, 1)
