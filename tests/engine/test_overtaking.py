@@ -87,3 +87,52 @@ def test_an_approval_outlives_a_failed_look(world, local_api, monkeypatch, polic
         sleep(20)
         assert not proxy.engine.context.ledger.has_calls
         assert (agent.post("/ask").json(), len(local_api.effects)) == ({"effect": 1}, 1)
+
+
+@pytest.mark.parametrize("hours", [1, 48, 24 * 100])
+def test_a_retry_is_remembered_for_as_long_as_the_hold_lasts(world, local_api, hours):
+    policy = POLICY.replace(
+        "wait: 0s}", "wait: 0s, expires: 120d}\nreground: {after: 1, then: hold}"
+    )
+    local_api.records["/docs/1"] = local_api.records["/docs/2"] = {"title": "a"}
+    with LocalProxy(world, local_api, policy) as proxy:
+        agent, new = proxy.agent(), bearer()
+        agent.post("/docs/2/notes")
+        first = call_id(agent.post("/docs/1/notes"))
+        agent.get("/docs/1", headers=new)
+        assert verdict(agent.post("/docs/1/notes", headers=new)) == "allowed"
+        sleep(1)
+        proxy.store._offset += hours * 3600
+        assert (proxy.decide("approve", first)["state"], len(local_api.effects)) == ("held", 2)
+
+
+@pytest.mark.parametrize("dedupe", ["", "dedupe: {window: 1h, retry: 1m, then: hold}, "])
+def test_an_overtaken_approval_is_not_used_under_the_retrys_token(world, local_api, dedupe):
+    policy = POLICY.replace("POST /ask, ", f"POST /ask, {dedupe}")
+    with LocalProxy(world, local_api, policy) as proxy:
+        agent, new = proxy.agent(), bearer()
+        first, second = (call_id(agent.post("/ask", headers=token)) for token in (bearer(), new))
+        local_api.fail_next(before=401)
+        assert proxy.decide("approve", first)["state"] == "approved"
+        assert proxy.decide("approve", second)["state"] == "applied"
+        assert agent.post("/ask", headers=new).json() == {"effect": 1}
+        sleep(90)
+        assert (verdict(agent.post("/ask", headers=new)), len(local_api.effects)) == ("held", 1)
+
+
+@pytest.mark.parametrize("run", ["first", None])
+def test_an_overtaken_approval_is_not_used_from_another_run(world, local_api, run):
+    with LocalProxy(world, local_api, ON_RETRY) as proxy:
+        old = bearer()
+        proxy.decide("approve", overtake(proxy, proxy.agent(run=run), old, bearer()))
+        reply = proxy.agent().post("/ask", headers=old)
+        assert (verdict(reply), len(local_api.effects)) == ("held", 1)
+
+
+def test_a_second_approval_outlives_its_credential(local_api, local_proxy):
+    agent, new = local_proxy.agent(), bearer()
+    local_proxy.decide("approve", first := overtake(local_proxy, agent, bearer(), new))
+    local_api.fail_next(before=401)
+    assert local_proxy.decide("approve", first)["state"] == "approved"
+    sleep(90)
+    assert agent.post("/ask", headers=new).json() == {"effect": 2}

@@ -64,12 +64,17 @@ def _lists(run: str, agent: str, claimed: str, content: str) -> tuple[str, ...]:
 
 
 async def find(
-    ctx: Context, matched: Matched, stored: Mapping[str, Entry | None], client_key: str
+    ctx: Context,
+    matched: Matched,
+    stored: Mapping[str, Entry | None],
+    client_key: str,
+    more_lists: tuple[str, ...] = (),
 ) -> Found:
     call, account, found = matched.call, matched.account, Found([], [])
     key = digest(account.run, call.agent, client_key)[:16] if client_key else ""
     own, seen = _Listed(call.id, call.identity, account.claimed, key, account.is_issued), {call.id}
-    for is_of_account, name in enumerate(keys_of(matched)):
+    keep = max(ctx.keep, matched.api.hold_expires)
+    for is_of_account, name in enumerate(keys_of(matched) + more_lists):
         entry, kept = stored[name], [own]
         listed = codec.decode(entry.value, list[_Listed]) if entry else []
         records = await ctx.ledger.get_many([it.call for it in listed]) if listed else []
@@ -93,7 +98,7 @@ async def find(
                 found.others.append(Lookalike(record, same, same_key, differs))
                 if record.state in (State.HELD, State.APPROVED):  # its release changes no list
                     found.ops.append(Expect(keys.call(record.id), record.version))
-        found.ops.extend([Expect(name, version_of(entry)), Put(name, codec.encode(kept), ctx.keep)])
+        found.ops.extend([Expect(name, version_of(entry)), Put(name, codec.encode(kept), keep)])
     return found
 
 
@@ -112,18 +117,20 @@ async def await_flight(ctx: Context, found: Found, since: float) -> bool:
 
 
 async def doubts_after_waiting(
-    ctx: Context, matched: Matched, own: Record, known: list[Finding]
+    ctx: Context, matched: Matched, own: Record, known: list[Finding], waited_in: str = ""
 ) -> list[Finding]:
     """For a call that was held, or whose agent has left: that agent may have asked again.
 
     So an equal call that has taken effect since is a doubt, even if its reply was delivered.
+    `waited_in` is the held call's run, as a request from another run may be using its approval.
     """
     names, since = keys_of(matched), ctx.store.now()
     if not names or matched.call.shadow:
         return known
+    more = _lists(waited_in, own.agent, "", matched.names.content) if waited_in else ()
     while True:
-        stored = dict(zip(names, await ctx.store.read(list(names)), strict=True))
-        found = await find(ctx, matched, stored, "")
+        stored = dict(zip(names + more, await ctx.store.read([*names, *more]), strict=True))
+        found = await find(ctx, matched, stored, "", more)
         if not await await_flight(ctx, found, since):
             break
     # A reviewer has seen the doubts from its arrival. A hold behind an unknown call keeps none.
@@ -134,6 +141,15 @@ async def doubts_after_waiting(
         if not other_claim and (overtook or record.state in LOCKING):
             doubts[_DOUBT + record.id] = doubt(record)
     return list(doubts.values())
+
+
+async def has_overtaken(ctx: Context, matched: Matched, waiting: Record) -> bool:
+    """This credential's equal call has taken effect since, and no approval covers that."""
+    [entry] = await ctx.store.read([keys.last_applied(matched.call.fingerprint)])
+    last = await ctx.ledger.get(entry.value.decode()) if entry else None
+    if last is None or _DOUBT + last.id in waiting.approved:
+        return False
+    return last.state is State.APPLIED and last.settled_at > waiting.created_at
 
 
 async def is_accepted(ctx: Context, matched: Matched) -> bool:

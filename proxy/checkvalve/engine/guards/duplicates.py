@@ -177,7 +177,8 @@ async def _among_lookalikes(
         if record.state is State.APPROVED and record.on_retry and is_new:
             # The upstream is yet to see this credential, and refuses it if it is forged.
             is_same = same_claim or same_key or (record.status == 401 and not other_claim)
-            if is_same and await _gives_way(ctx, own_hold, record):
+            may_use = is_same and not await lookalikes.has_overtaken(ctx, matched, record)
+            if may_use and await _gives_way(ctx, own_hold, record):
                 claim.may_see_reply = await lookalikes.is_accepted(ctx, matched)
                 return record
         elif record.state in (State.HELD, State.APPROVED, State.DENIED):

@@ -161,6 +161,7 @@ class _Follower:
             if not (found := await kept.load(self.ctx, record.id)):
                 return None
             claim.when_held = found[1].when_held
+            claim.waited_in = found[1].callers_run or record.run
         return claim
 
     async def _use_approval(self, record: Record) -> Ending | None:
@@ -178,7 +179,7 @@ class _Follower:
             await claim.save(tx)
             # Only now, so that of two equal calls at least one sees the other's claim.
             claim.doubts = await lookalikes.doubts_after_waiting(
-                self.ctx, matched, record, self.claim.doubts
+                self.ctx, matched, record, self.claim.doubts, claim.waited_in
             )
         except Conflict:
             return None

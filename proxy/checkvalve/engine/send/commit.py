@@ -13,6 +13,7 @@ from checkvalve.engine.stages import Committed, Judged
 from checkvalve.engine.state import keys
 from checkvalve.engine.state.claims import Claim
 from checkvalve.engine.state.ledger import LEASE
+from checkvalve.engine.state.records import KEEP_MARGIN
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.engine.upstream.exchanges import Breakers
 
@@ -44,6 +45,8 @@ async def commit(
     call.sent_at = tx.now
     await _add_guards(ctx, plan, tx)
     record = tx.record
+    if claim.equals:  # one of them may be waiting, and must still find this call when it is let go
+        record.keep = max(record.keep, plan.api.hold_expires + KEEP_MARGIN)
     if tx.pending.memory or tx.pending.steps:
         tx.keep_while_open(ctx.vault.put(keys.pending(call.id), tx.pending))
     if call.link and call.link.fits:

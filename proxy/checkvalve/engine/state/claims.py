@@ -30,6 +30,7 @@ class Claim:
     waiting_since: float = 0.0  # for a lock
     passes: list[Op] = field(default_factory=list)  # stalled calls that its send would overtake
     when_held: dict[Ref, Watched] = field(default_factory=dict)  # what its reviewer saw
+    waited_in: str = ""  # the caller's run when it was held
 
     # What the look for duplicates has found.
     has_looked: bool = False
