@@ -136,3 +136,42 @@ def test_a_second_approval_outlives_its_credential(local_api, local_proxy):
     assert local_proxy.decide("approve", first)["state"] == "approved"
     sleep(90)
     assert agent.post("/ask", headers=new).json() == {"effect": 2}
+
+
+@pytest.mark.parametrize("policy", [POLICY, ON_RETRY], ids=["send", "retry"])
+@pytest.mark.parametrize("hours", [1, 48])
+def test_a_late_request_is_held_however_long_it_was_behind(world, local_api, hours, policy):
+    local_api.records["/docs/1"] = {"title": "a"}
+    with LocalProxy(world, local_api, policy.replace("0s", "0s, expires: 7d")) as proxy:
+        agent = proxy.agent()
+        late, gone = agent.build_request("POST", "/docs/1/notes", headers=bearer()), Agent()
+        assert verdict(agent.post("/docs/1/notes", headers=bearer())) == "allowed"
+        local_api.fail_next(before=500)
+        unknown = call_id(agent.post("/docs/1/notes", json={"other": 1}))
+        gone.hang_up()
+        world.run(proxy._call(late, gone))
+        proxy.store._offset += hours * 3600
+        proxy.decide("resolve", unknown, outcome="failed")
+        sleep(10)
+        agent.post("/docs/1/notes", headers={"Authorization": late.headers["Authorization"]})
+        assert (len(local_api.effects), len(proxy.queue(agent.run))) == (1, 1)
+
+
+@pytest.mark.parametrize("run", ["first", "second"])
+def test_a_call_that_is_held_again_remembers_its_run(world, local_api, run):
+    local_api.records["/docs/1"] = {"title": "a"}
+    policy = ON_RETRY.replace("doc(path.id)}", "doc(path.id)}, rules: [{hold: true}]")
+    with LocalProxy(world, local_api, policy) as proxy:
+        agent, later, old, new = proxy.agent(run="first"), proxy.agent(run=run), bearer(), bearer()
+        first, second = (call_id(agent.post("/docs/1/notes", headers=t)) for t in (old, new))
+        proxy.decide("approve", second)
+        assert agent.post("/docs/1/notes", headers=new).json() == {"effect": 1}
+        proxy.decide("approve", unknown := call_id(agent.post("/docs/1/notes", json={"a": 1})))
+        local_api.fail_next(before=500)
+        agent.post("/docs/1/notes", json={"a": 1})
+        proxy.decide("approve", first)
+        assert verdict(later.post("/docs/1/notes", headers=old)) == "held"
+        proxy.decide("resolve", unknown, outcome="failed")
+        sleep(10)
+        reply = later.post("/docs/1/notes", headers=old)
+        assert (verdict(reply), len(local_api.effects)) == ("held", 1)

@@ -194,3 +194,11 @@ def test_its_condition_sees_only_the_memory_that_a_rule_would(local_proxy):
     assert pay(agent, 1) == "held"  # that was picked in the parent run
     agent.post("/picks", json={"n": 2})
     assert pay(agent, 2) == "allowed"
+
+
+def test_a_waived_call_that_meets_a_401_fails_as_usual(api, agent, proxy, ask):
+    ask()
+    api.fail_next(before=401)
+    reply = agent.post("/pay", json={"n": 1})
+    assert (reply.status_code, proxy.queue(agent.run)) == (401, [])
+    assert (pay(agent, 1), len(api.effects)) == ("allowed", 1)

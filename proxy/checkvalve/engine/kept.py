@@ -13,6 +13,7 @@ from checkvalve.core.verdicts import Machine, MachineId, Ref
 from checkvalve.engine.context import Context
 from checkvalve.engine.stages import Judged
 from checkvalve.engine.state import keys
+from checkvalve.engine.state.claims import Waited
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.policy.staleness import Watched
 from checkvalve.wire.compression import too_large
@@ -36,6 +37,7 @@ class Kept(Struct):
     memory_from: str = ""
     link: Link | None = None
     origins: list[Origin] = []
+    waited: Waited | None = None
 
     @property
     def when_held(self) -> dict[Ref, Watched]:
@@ -49,6 +51,7 @@ def keep(
     tx: Transaction,
     watched: dict[Ref, Watched],
     before: list[str] | None = None,
+    waited: Waited | None = None,
 ) -> None:
     request = plan.call.request
     body = request.body if isinstance(request.body, bytes) else None
@@ -70,6 +73,7 @@ def keep(
         memory_from=plan.call.memory_from,
         link=plan.call.link,
         origins=plan.facts.origins.answers if plan.facts.origins else [],
+        waited=waited,
     )
     tx.keep_while_open(ctx.vault.put(keys.request(plan.call.id), kept, body=body or b""))
 

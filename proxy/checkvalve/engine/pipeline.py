@@ -98,7 +98,7 @@ async def _serve(ctx: Context, matched: Matched, claim: Claim, client: Client) -
                 earlier = await duplicates.find(ctx, matched, claim)
                 if not (earlier or client.connected):
                     claim.doubts = await lookalikes.doubts_after_waiting(
-                        ctx, matched, claim.record, claim.doubts
+                        ctx, matched, claim, claim.doubts
                     )
             except (Refusal, StoreError) as error:
                 stop = error

@@ -13,7 +13,7 @@ from checkvalve.engine.ports import Nobody
 from checkvalve.engine.refusing import withdraw
 from checkvalve.engine.request.parse import name_call, revive
 from checkvalve.engine.stages import Matched
-from checkvalve.engine.state.claims import Claim
+from checkvalve.engine.state.claims import Claim, Waited
 from checkvalve.engine.state.records import Record
 from checkvalve.engine.upstream.mcp_sessions import readdressed
 
@@ -42,7 +42,7 @@ async def _claim_again(ctx: Context, claim: Claim) -> Matched:
     await claim.save(tx)
     matched, kept = await revive(ctx, claim.record)
     name_call(claim.record, matched)
-    claim.when_held = kept.when_held
+    claim.when_held, claim.waited = kept.when_held, kept.waited or Waited()
     if stop := screen(ctx, matched) or matched.outage:
         raise refusal_for(stop, matched.redactor)
     # A changed policy may give the call another fingerprint.
@@ -54,5 +54,5 @@ async def _claim_again(ctx: Context, claim: Claim) -> Matched:
         tx.record.claims = [*claim.record.claims, matched.call.fingerprint]
         await claim.save(tx)
     claim.expects = []
-    claim.doubts = await lookalikes.doubts_after_waiting(ctx, matched, claim.record, claim.doubts)
+    claim.doubts = await lookalikes.doubts_after_waiting(ctx, matched, claim, claim.doubts)
     return await readdressed(ctx, matched)

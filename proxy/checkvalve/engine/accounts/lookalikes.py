@@ -21,6 +21,7 @@ from checkvalve.engine.accounts.sign_in import accepted_key, vouched_key
 from checkvalve.engine.context import Context
 from checkvalve.engine.stages import Matched, Repeat
 from checkvalve.engine.state import keys
+from checkvalve.engine.state.claims import Claim, Waited
 from checkvalve.engine.state.records import Record
 from checkvalve.policy.model import DAY
 from checkvalve.store.base import Entry, Expect, Op, Put, version_of
@@ -117,30 +118,48 @@ async def await_flight(ctx: Context, found: Found, since: float) -> bool:
 
 
 async def doubts_after_waiting(
-    ctx: Context, matched: Matched, own: Record, known: list[Finding], waited_in: str = ""
+    ctx: Context, matched: Matched, claim: Claim, known: list[Finding]
 ) -> list[Finding]:
     """For a call that was held, or whose agent has left: that agent may have asked again.
 
     So an equal call that has taken effect since is a doubt, even if its reply was delivered.
-    `waited_in` is the held call's run, as a request from another run may be using its approval.
     """
-    names, since = keys_of(matched), ctx.store.now()
+    own, names, since = claim.record, keys_of(matched), ctx.store.now()
     if not names or matched.call.shadow:
         return known
-    more = _lists(waited_in, own.agent, "", matched.names.content) if waited_in else ()
+    lists = (_lists(run, own.agent, "", matched.names.content)[0] for run in claim.waited.runs)
+    more = tuple(name for name in lists if name not in names)
     while True:
         stored = dict(zip(names + more, await ctx.store.read([*names, *more]), strict=True))
         found = await find(ctx, matched, stored, "", more)
         if not await await_flight(ctx, found, since):
             break
-    # A reviewer has seen the doubts from its arrival. A hold behind an unknown call keeps none.
+    # A reviewer has seen the doubts from its arrival. Nobody reviews a hold behind an unknown call.
     asked_at = own.created_at - (0.0 if own.approved else _MAY_LIE_UNREAD)
-    doubts = {each.id: each for each in known}
+    doubts = {each.id: each for each in [*known, *await _old_doubts(ctx, claim.waited.doubted)]}
     for record, _, _, other_claim in found.others:
         overtook = record.state is State.APPLIED and record.settled_at > asked_at
         if not other_claim and (overtook or record.state in LOCKING):
             doubts[_DOUBT + record.id] = doubt(record)
     return list(doubts.values())
+
+
+def to_remember(matched: Matched, claim: Claim, *, is_behind: bool) -> Waited:
+    """A hold behind an unknown call ends with no reviewer, so its doubts must last until then."""
+    runs = dict.fromkeys([*claim.waited.runs, matched.account.run])
+    doubted = [each.id.removeprefix(_DOUBT) for each in claim.doubts if is_behind]
+    return Waited(list(runs), doubted)
+
+
+async def _old_doubts(ctx: Context, doubted: list[str]) -> list[Finding]:
+    """After a day, no look would raise them again, and the other call's record may be gone."""
+    records = await ctx.ledger.get_many(doubted) if doubted else []
+    day_ago = ctx.store.now() - DAY
+    return [
+        _doubt(name, "which may have taken effect")
+        for name, it in zip(doubted, records, strict=True)
+        if it is None or (it.state is State.APPLIED and it.settled_at <= day_ago)
+    ]
 
 
 async def has_overtaken(ctx: Context, matched: Matched, waiting: Record) -> bool:
@@ -178,11 +197,15 @@ async def is_unanswered(ctx: Context, record: Record) -> bool:
 
 def doubt(record: Record) -> Repeat:
     ended = "which took effect" if record.state is State.APPLIED else "whose outcome is not known"
+    return _doubt(record.id, ended)
+
+
+def _doubt(call_id: str, ended: str) -> Repeat:
     reason = (
-        f"But for its credential it equals call {record.id}, {ended}. If both are for one "
+        f"But for its credential it equals call {call_id}, {ended}. If both are for one "
         "account, as after a refreshed token, sending this one would do it twice."
     )
-    return Repeat(_DOUBT + record.id, reason, repeats=record.id)
+    return Repeat(_DOUBT + call_id, reason, repeats=call_id)
 
 
 def is_in_doubt(held: Record) -> bool:

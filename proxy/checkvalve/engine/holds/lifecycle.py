@@ -7,6 +7,7 @@ from checkvalve.core.stdio import ROUTE_HEADER
 from checkvalve.core.values import Redacted
 from checkvalve.core.verdicts import Verdict
 from checkvalve.engine import kept
+from checkvalve.engine.accounts import lookalikes
 from checkvalve.engine.context import Context
 from checkvalve.engine.guards import freezes, locks
 from checkvalve.engine.holds import decisions, quorum
@@ -33,7 +34,8 @@ async def hold(ctx: Context, plan: Judged, claim: Claim) -> None:
     tx = claim.begin()
     # A rollback cancels the holds that it finds, so none may come after its freeze.
     tx.add(*freezes.not_frozen(plan.call.run))
-    kept.keep(ctx, plan, tx, watched)
+    waited = lookalikes.to_remember(plan, claim, is_behind=bool(unknown))
+    kept.keep(ctx, plan, tx, watched, waited=waited)
     event, record = tx.move(State.HELD, reason), tx.record
     plan.describe(event, claim.record)
     event.verdict, event.repeats = Verdict.HELD, plan.repeats

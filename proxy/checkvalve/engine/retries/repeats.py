@@ -26,7 +26,7 @@ from checkvalve.engine.send.forward import reply_lost
 from checkvalve.engine.send.relay import stamped
 from checkvalve.engine.stages import Matched
 from checkvalve.engine.state import keys
-from checkvalve.engine.state.claims import Claim
+from checkvalve.engine.state.claims import Claim, Waited
 from checkvalve.engine.state.records import Record
 from checkvalve.engine.state.replies import Delivery
 from checkvalve.eventlog import events
@@ -161,7 +161,7 @@ class _Follower:
             if not (found := await kept.load(self.ctx, record.id)):
                 return None
             claim.when_held = found[1].when_held
-            claim.waited_in = found[1].callers_run or record.run
+            claim.waited = found[1].waited or Waited([record.run])
         return claim
 
     async def _use_approval(self, record: Record) -> Ending | None:
@@ -179,7 +179,7 @@ class _Follower:
             await claim.save(tx)
             # Only now, so that of two equal calls at least one sees the other's claim.
             claim.doubts = await lookalikes.doubts_after_waiting(
-                self.ctx, matched, record, self.claim.doubts, claim.waited_in
+                self.ctx, matched, claim, self.claim.doubts
             )
         except Conflict:
             return None

@@ -70,7 +70,8 @@ async def _report(ctx: Context, sent: Record, result: Result) -> None:
     while record and _may_report(sent, record, result):
         try:
             is_first = record.state is State.SENDING and result.state is State.FAILED
-            if is_first and record.approved and result.status == 401:
+            # A waived call was never held, so no expiry would end its wait.
+            if is_first and record.approved and record.expires_at and result.status == 401:
                 await await_new_credential(ctx, record)
             elif result.continues and result.state is State.FAILED and record.on_retry:
                 # The approval is for all of the call's rounds.

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from checkvalve.core.ids import new_token
 from checkvalve.core.lifecycle import State
 from checkvalve.core.verdicts import Finding, Ref
@@ -10,6 +12,13 @@ from checkvalve.engine.state.records import Record
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.policy.staleness import Watched
 from checkvalve.store.base import Op
+
+
+class Waited(Struct):
+    """What a held call must know to find an equal one that has overtaken it."""
+
+    runs: list[str] = []  # see `Account.run`; more than one if a retry came from another
+    doubted: list[str] = []  # calls that it may repeat, of which no reviewer has been told
 
 
 @dataclass(slots=True)
@@ -30,7 +39,7 @@ class Claim:
     waiting_since: float = 0.0  # for a lock
     passes: list[Op] = field(default_factory=list)  # stalled calls that its send would overtake
     when_held: dict[Ref, Watched] = field(default_factory=dict)  # what its reviewer saw
-    waited_in: str = ""  # the caller's run when it was held
+    waited: Waited = field(default_factory=Waited)
 
     # What the look for duplicates has found.
     has_looked: bool = False
