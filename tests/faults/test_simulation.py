@@ -163,7 +163,7 @@ def test_a_resend_that_is_never_answered_can_be_failed_in_the_end(backends, stor
 
 
 def without_lookalikes(monkeypatch):
-    monkeypatch.setattr(lookalikes, "keys_of", lambda _: [])
+    monkeypatch.setattr(lookalikes, "keys_of", lambda _: ())
 
 
 def without_the_jwts_claims(monkeypatch):
