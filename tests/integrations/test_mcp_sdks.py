@@ -240,8 +240,8 @@ async def test_cancellation_reaches_the_tool(setting, desk):
             await asyncio.to_thread(until, desk.started.is_set)
             call.cancel()
             await asyncio.to_thread(until, desk.cancelled.is_set)
-    except* anyio.ClosedResourceError:
-        pass  # the SDK raises this if the cancelled call's answer comes while it is closing
+    except* (anyio.ClosedResourceError, anyio.BrokenResourceError):
+        pass  # the SDK raises one if the cancelled call's answer comes while it is closing
     assert (desk.cancelled.is_set(), desk.effects) == (True, [])
 
 
