@@ -18,6 +18,7 @@ from checkvalve.engine.state import keys
 from checkvalve.engine.state.ledger import Ledger
 from checkvalve.engine.state.transaction import Transaction
 from checkvalve.policy.undoing import Snapshot
+from checkvalve.store import redis_link
 from checkvalve.store.base import Charge, Expect, Put
 from tests.faults.simulation import limits, rollback, workflow
 from tests.faults.simulation.backends import STORES, open_backend
@@ -129,6 +130,12 @@ def test_a_seed_gives_the_same_trace_again_and_on_the_other_store(outcomes, back
         for store in STORES:
             assert run_schedule(first.seed, backends[store]).trace == first.trace
     assert len({tuple(outcome.trace) for outcome in outcomes["sqlite"]}) == len(SEEDS["sqlite"])
+
+
+def test_the_real_clock_changes_no_trace(backends, monkeypatch):
+    monkeypatch.setattr(redis_link, "TIMEOUT", 1e-6)
+    on_sqlite, on_redis = (run_schedule(SLOW_READ[0], backends[store]) for store in STORES)
+    assert on_redis.trace == on_sqlite.trace
 
 
 def test_the_command_replays_a_seed_in_another_process(outcomes, pytestconfig):

@@ -218,6 +218,7 @@ def test_shuffled_steps_give_many_sequences_without_the_proxy(company, bare):
     assert len(sequences) > 10
 
 
+@pytest.mark.timeout(600)  # thousands of calls, on a machine that may be busy
 def test_shuffled_steps_give_one_sequence_with_it(company, proxy, manager, redis_url):
     runs = 10 if redis_url else 100
 

@@ -12,6 +12,14 @@ from tests.support.redis_server import RedisServer
 
 RETENTION = 7 * 86400.0
 STORES = ("sqlite", "redis")
+_STRETCH = 1000  # Redis expires keys on the real clock, which must not reach them on a slow machine
+
+
+class _TimelessLoop(asyncio.SelectorEventLoop):
+    """No timer is ever due, so a slow machine cannot add a store error that the seed lacks."""
+
+    def time(self):
+        return 0.0
 
 
 class _OnVirtualTime:
@@ -35,14 +43,21 @@ class _Sqlite(_OnVirtualTime, SqliteStore):
 
 
 class _Redis(_OnVirtualTime, RedisStore):
+    async def commit(self, ops):
+        return await super().commit(list(map(_stretched, ops)))
+
     async def wipe(self):
         await self._batcher.submit(("FLUSHDB",))
 
     async def age(self, key, seconds):
-        """Redis expires keys on the real clock. A key with no time to live is left as it is."""
+        """A key with no time to live is left as it is."""
         name = f"{self._prefix}k:{key}"
         if (left := await self._batcher.submit(("PTTL", name))) >= 0:
-            await self._batcher.submit(("PEXPIRE", name, left - int(seconds * 1000)))
+            await self._batcher.submit(("PEXPIRE", name, left - int(seconds * _STRETCH * 1000)))
+
+
+def _stretched(op):
+    return op._replace(ttl=op.ttl * _STRETCH) if getattr(op, "ttl", None) else op
 
 
 class Backend:
@@ -83,7 +98,7 @@ def open_backend(name):
             store = _Redis(server.url, RETENTION)
         else:
             store = _Sqlite(folder / "store.sqlite", RETENTION)
-        backend = Backend(store, stack.enter_context(contextlib.closing(asyncio.new_event_loop())))
+        backend = Backend(store, stack.enter_context(contextlib.closing(_TimelessLoop())))
         backend.run(store.open())
         try:
             yield backend
