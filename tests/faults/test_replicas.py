@@ -4,6 +4,7 @@ import asyncio
 import signal
 import time
 from collections import Counter
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -44,12 +45,8 @@ actions:
 """
 
 PASSWORD = "17/open sesame@#?"
-ACL = [
-    *("~{checkvalve}:*", "&checkvalve:changes", "+script|load", "+evalsha", "+time", "+info"),
-    *("+get", "+mget", "+getrange", "+set", "+del", "+pexpire"),
-    *("+zadd", "+zrem", "+zrangebyscore", "+zremrangebyscore"),
-    *("+xadd", "+xrange", "+xrevrange", "+xtrim", "+publish", "+subscribe", "+ping"),
-]
+REDIS_PAGE = Path(__file__).parents[2] / "docs" / "redis.md"
+ACL = REDIS_PAGE.read_text().partition("## Rights")[2].split("```")[1].split()
 
 
 def add_user(redis, *more, without=None):
@@ -126,6 +123,8 @@ def test_tls_and_a_user_with_the_fewest_rights(api, tmp_path):
         approve_elsewhere(api, a, b)
         assert a.admin.get(f"/v1/runs/{events(a)[0]['run']}/summary").json()["sent"] == 1
         assert a.about["warnings"] == []
+        until(lambda: redis.client.exists("{checkvalve}:t:#seals"))  # sealing needs rights too
+        assert a.admin.get("/v1/log/size").json()["events"] > 0
         # The client library names itself to Redis, and does not mind being refused.
         refused = {entry["object"] for entry in redis.client.acl_log()}
         assert {name for name in refused if not name.startswith("client")} == set()
