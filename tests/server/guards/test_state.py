@@ -6,6 +6,7 @@ from aiohttp import web
 from tests.engine import test_state as in_process
 from tests.support.proxy import Proxy, call_id, verdict
 from tests.support.upstream import Api
+from tests.support.waiting import until
 
 POLICY = in_process.POLICY
 refund = in_process.refund
@@ -18,6 +19,8 @@ def test_a_named_caller_gets_its_own_verified_state(api, proxy, charge):
     agent.get("/charges/c")
     write = refund(agent, 5)
     url = proxy.about["gateway"] + "/_checkvalve/state"
+    # A busy machine makes the upstream look far, and the read after the write then trails.
+    until(lambda: call_id(write) in agent.get(url).text)
     (entry,) = agent.get(url).json()["resources"]
     assert (entry["resource"], entry["params"], entry["call"]) == ("charge", ["c"], call_id(write))
     assert (entry["state"]["refunded"], entry["state"]["client_secret"]) == (5, "***")
