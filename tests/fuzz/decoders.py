@@ -226,9 +226,10 @@ _SIGN_INS = [
 ]
 _HINTS = [
     _http("429", JSON, "", "Retry-After: Wed, 21 Oct 2026 07:28:00 +0100"),
+    _http("429", JSON, "", "Retry-After: 1 Oct 2026 07:99999999999 GMT"),
     _http("403", JSON, '"rate limit"', "X-RateLimit-Remaining: 0", "X-RateLimit-Reset: 1800000009"),
     _http("200", JSON, [], 'Link: </a?p=2>; rel="prev next"', "X-Next-Page: 2"),
-    _http("200", JSON, {"object": "list", "has_more": True, "data": [{"id": "a"}]}),
+    _http("200", JSON, {"object": "list", "has_more": True, "data": [{"id": "a/b"}]}),
     _http("200", JSON, {"a": [], "meta": {"next_cursor": "c", "next": {"href": "/b"}}}),
     _http("200", JSON, {"a": [], "page": 1, "total_pages": 2}),
 ]

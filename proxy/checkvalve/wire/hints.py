@@ -21,6 +21,15 @@ _PARAMETERS = {"nextcursor": "cursor", "nextpage": "page", "nextoffset": "offset
 _PARAMETERS |= {"nextpagetoken": "pageToken"}
 
 
+def time_in(header: str) -> float | None:
+    """The Unix time of an HTTP date, or None if it is no date."""
+    try:
+        date = parse_date(header)
+    except OverflowError:
+        return None
+    return date.timestamp() if date else None
+
+
 def retry_after(reply: Reply, now: float) -> float | None:
     """The seconds to wait, or None if the reply is no rate limit. Some APIs send one as 403."""
     headers = reply.headers
@@ -28,8 +37,8 @@ def retry_after(reply: Reply, now: float) -> float | None:
         return None
     if _NUMBER.fullmatch(given := headers.get("Retry-After", "").strip()):
         return float(given)
-    if date := parse_date(given):
-        return max(0.0, date.timestamp() - now)
+    if (at := time_in(given)) is not None:
+        return max(0.0, at - now)
     for prefix in ("X-RateLimit", "RateLimit", "X-Rate-Limit"):
         if headers.get(f"{prefix}-Remaining") == "0":
             if not _NUMBER.fullmatch(reset := headers.get(f"{prefix}-Reset", "")):
@@ -66,8 +75,9 @@ def next_page(reply: Reply, body: Any) -> str | None:
             has_more = True
         has_more |= value is True and name in _HAS_MORE
     if has_more and dig(body, "object") == "list" and isinstance(data := body.get("data"), list):
-        last = dig(data[-1:], "0.id")
-        return f"&starting_after={quote(last, errors='replace')}" if isinstance(last, str) else ""
+        if not isinstance(last := dig(data[-1:], "0.id"), str):
+            return ""
+        return f"&starting_after={quote(last, safe='', errors='replace')}"
     counts = {bare(name): value for name, value in fields if type(value) is int}
     is_early = counts.get("page", counts.get("currentpage", 1)) < counts.get("totalpages", 0)
     return "" if has_more or is_early else None

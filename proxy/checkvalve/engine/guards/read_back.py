@@ -11,8 +11,6 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
-from werkzeug.http import parse_date
-
 from checkvalve.core.call import Scope
 from checkvalve.core.ids import digest
 from checkvalve.core.values import canonical
@@ -29,7 +27,7 @@ from checkvalve.engine.upstream import own_requests
 from checkvalve.policy.expressions import FAILURES, names_read
 from checkvalve.policy.model import Reconcile
 from checkvalve.store.base import Put, Raise
-from checkvalve.wire.hints import next_page
+from checkvalve.wire.hints import next_page, time_in
 from checkvalve.wire.protocols.base import Answer
 
 NO_ANSWER = (NotSent, Broken, Refusal, *FAILURES)
@@ -91,8 +89,8 @@ async def pages(
 
 
 def _sent_by_its_clock(ctx: Context, judged: Judged, answer: Answer) -> int:
-    now, date = ctx.store.now(), parse_date(answer.head.headers.get("Date", ""))
-    ahead = date.timestamp() - now if date else 0
+    now, at = ctx.store.now(), time_in(answer.head.headers.get("Date", ""))
+    ahead = 0 if at is None else at - now
     return int((judged.call.sent_at or now) + ahead) - _MARGIN
 
 
